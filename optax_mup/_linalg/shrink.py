@@ -1,0 +1,127 @@
+"""Ways to lower the top of a spectrum. Clip and decay differ only in how far they ask for.
+
+Each takes a tall or square matrix and `cut`, which maps σ₁ to the fraction of it to remove.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_mup._linalg import products, top
+from optax_mup._linalg.krylov import Estimator
+from optax_mup._linalg.msign import msign
+from optax_mup._linalg.top import Top
+
+Method = Literal["matmul", "svd", "two_msign", "top_k", "top_1_repeated"]
+TOP_K_METHODS = ("top_k", "top_1_repeated")
+Cut = Callable[[Array], Array]
+
+
+class Shrunk(NamedTuple):
+    """What to subtract, and the input's top triplets.
+
+    The difference is returned rather than the result because a decay of 1e-5 would lose most of
+    its digits if it were recovered by subtraction.
+    """
+
+    removed: Array
+    top: Top
+
+
+def by_gram_powers(w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator) -> Shrunk:
+    """Takes `ε (σ/σ₁)^2N` of each σ, with matmuls only.
+
+    While `ε (2N + 1) ≤ 1` this keeps the singular values in order, so lowering σ₁ bounds them all,
+    however crowded they are. The largest such N spares the rest of the spectrum best. It is made
+    by blending the two nearest powers of `WᵀW`, which keeps the result continuous in ε.
+    """
+    powers = top.gram_powers(w)
+    triplet = top.triplet_from(w, top.powered_top_vector(powers[-1], warm, seed, estimator))
+    fraction = cut(triplet.sigma)
+
+    exponents = jnp.asarray([0] + [2**i for i in range(len(powers))], w.dtype)
+    wanted = (1 / jnp.maximum(fraction, 1e-3) - 1) / 2
+    position = jnp.interp(wanted, exponents, jnp.arange(len(exponents), dtype=w.dtype))
+    weights = jnp.maximum(1 - jnp.abs(position - jnp.arange(len(exponents), dtype=w.dtype)), 0)
+
+    blend = jnp.zeros_like(powers[0])
+    for weight, power in zip(weights[1:], powers, strict=True):
+        # A Rayleigh quotient is at most the top eigenvalue, so its error can only deepen the cut.
+        quotient = jnp.sum(triplet.v * products.exact(power, triplet.v))
+        blend += products.divide(weight, quotient) * power
+    return Shrunk(fraction * (weights[0] * w + products.fast(w, blend)), triplet)
+
+
+def _trim(triplets: Top, cut: Cut) -> Array:
+    sigma, u, v = triplets
+    excess = jnp.maximum(sigma - sigma[0] + cut(sigma[0]) * sigma[0], 0)
+    return products.exact(u * excess, v.T)
+
+
+def by_svd(w: Array, cut: Cut) -> Shrunk:
+    """The exact clip."""
+    triplets = top.svd(w)
+    return Shrunk(_trim(triplets, cut), Top(*(part[..., 0] for part in triplets)))
+
+
+def by_top_k(w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator) -> Shrunk:
+    """Clips as many singular values as `warm` has columns, and leaves the rest."""
+    triplets = top.top_triplets(w, warm, seed, estimator)
+    return Shrunk(_trim(triplets, cut), triplets)
+
+
+def by_repeated_top_1(
+    w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
+) -> Shrunk:
+    """Clips the largest singular value, once for each column of `warm`."""
+
+    def clip_one(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> tuple[tuple, Top]:
+        removed, peak = carry
+        start, i = inputs
+        sigma, u, v = triplet = top.top_triplet(w - removed, start, seed + i, estimator)
+        peak = jnp.where(i == 0, sigma, peak)
+        excess = jnp.maximum(sigma - peak + cut(peak) * peak, 0)
+        return (removed + excess * jnp.outer(u, v), peak), triplet
+
+    start = (jnp.zeros_like(w), jnp.zeros_like(w, shape=()))
+    rounds = (warm.T, jnp.arange(warm.shape[1], dtype=jnp.int32))
+    (removed, _), found = lax.scan(clip_one, start, rounds)
+    return Shrunk(removed, Top(found.sigma, found.u.T, found.v.T))
+
+
+def two_msign_clip(w: Array, tau: Array, ns_steps: int) -> Array:
+    """The clip as an identity in two msigns. It is only as exact as they are."""
+    sign = msign(w, ns_steps)
+    gap = tau * sign - w
+    # The identity's (τI − W signᵀ) msign(gap) is regrouped to keep its square factor the small one.
+    gap_sign = msign(gap, ns_steps)
+    folded = tau * gap_sign - products.exact(w, products.exact(sign.T, gap_sign))
+    return (w + tau * sign - folded) / 2
+
+
+def shrink(
+    w: Array,
+    cut: Cut,
+    warm: Array,
+    seed: Array | int,
+    method: Method,
+    estimator: Estimator,
+    ns_steps: int,
+) -> Shrunk:
+    """Lowers σ₁ by the fraction `cut(σ₁)`, by the named method."""
+    match method:
+        case "matmul":
+            return by_gram_powers(w, cut, warm, seed, estimator)
+        case "svd":
+            return by_svd(w, cut)
+        case "top_k":
+            return by_top_k(w, cut, warm, seed, estimator)
+        case "top_1_repeated":
+            return by_repeated_top_1(w, cut, warm, seed, estimator)
+        case "two_msign":
+            triplet = top.top_triplet(w, warm, seed, estimator)
+            fraction = cut(triplet.sigma)
+            clipped = two_msign_clip(w, (1 - fraction) * triplet.sigma, ns_steps)
+            return Shrunk(jnp.where(fraction == 0, 0, w - clipped), triplet)
