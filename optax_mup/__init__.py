@@ -1,0 +1,35 @@
+"""Optax transformations that keep weights and updates at their muP spectral norm."""
+
+from optax_mup._arrays import mclip, msign
+from optax_mup._describe import describe
+from optax_mup._layout.rules import Layout, Rule
+from optax_mup._optimizers import adamw, hyperball, muon, muon_sphere, sso
+from optax_mup._report import diagnostics, norm_report
+from optax_mup._transforms.post_clip import spectral_post_clip
+from optax_mup._transforms.pre_decay import spectral_pre_decay
+from optax_mup._transforms.renormalize import renormalize
+from optax_mup._transforms.sphere import spectral_sphere_retract
+from optax_mup._transforms.steps import scale_by_msign
+from optax_mup._weights import initialize, reparametrize
+
+__all__ = [
+    "Layout",
+    "Rule",
+    "adamw",
+    "describe",
+    "diagnostics",
+    "hyperball",
+    "initialize",
+    "mclip",
+    "msign",
+    "muon",
+    "muon_sphere",
+    "norm_report",
+    "renormalize",
+    "reparametrize",
+    "scale_by_msign",
+    "spectral_post_clip",
+    "spectral_pre_decay",
+    "spectral_sphere_retract",
+    "sso",
+]

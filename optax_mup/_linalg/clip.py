@@ -63,7 +63,7 @@ def clip_step(
 ) -> Shrunk:
     """One training step's clip, from the last step's singular vectors."""
     near = w
-    if method == "matmul":
+    if method == "matmul" and w.shape[1] > 1:
         rough = top.top_triplet(w, warm, seed, "krylov", _ROUGH_STEPS)
         near = _approach(w, rough.sigma, tau, _TRAINING_REACH)
     cut = functools.partial(excess, tau=tau)

@@ -30,7 +30,9 @@ class Shrunk(NamedTuple):
     top: Top
 
 
-def by_gram_powers(w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator) -> Shrunk:
+def by_gram_powers(
+    w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
+) -> Shrunk:
     """Takes `ε (σ/σ₁)^2N` of each σ, with matmuls only.
 
     While `ε (2N + 1) ≤ 1` this keeps the singular values in order, so lowering σ₁ bounds them all,
@@ -111,6 +113,9 @@ def shrink(
     ns_steps: int,
 ) -> Shrunk:
     """Lowers σ₁ by the fraction `cut(σ₁)`, by the named method."""
+    if w.shape[1] == 1 and method not in TOP_K_METHODS:
+        triplet = top.measure(w)
+        return Shrunk(cut(triplet.sigma) * w, triplet)
     match method:
         case "matmul":
             return by_gram_powers(w, cut, warm, seed, estimator)

@@ -124,7 +124,9 @@ def _subspace(m: Array, u: Array, v: Array, ns_steps: int) -> tuple[Array, Array
         min(_SUBSPACE_SIZE, len(v) + 1),
     )
     unreached = 1 - jnp.sum(pulled * pulled) / _SIGN_NORM**2
-    extra = (u - products.exact(sign, pulled) / _SIGN_NORM**2) / jnp.sqrt(jnp.maximum(unreached, 1e-3))
+    extra = (u - products.exact(sign, pulled) / _SIGN_NORM**2) / jnp.sqrt(
+        jnp.maximum(unreached, 1e-3)
+    )
 
     extra_row = products.exact(basis, products.exact(extra, m))
     small = jnp.concatenate([products.exact(basis, images.T), extra_row[None]])

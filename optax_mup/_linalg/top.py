@@ -54,6 +54,8 @@ def top_triplet(
     w: Float[Array, "m n"], warm: Array, seed: Array | int, estimator: Estimator, steps: int = STEPS
 ) -> Top:
     """The top triplet from matrix-vector products alone."""
+    if w.shape[1] == 1:
+        return triplet_from(w, jnp.ones_like(w[0]))
     x, _ = products.rescale(w)
 
     def gram(v: Array) -> Array:
@@ -82,6 +84,8 @@ def powered_top_vector(power: Array, warm: Array, seed: Array | int, estimator: 
 @jax.jit
 def measure(w: Float[Array, "m n"]) -> Top:
     """The top triplet with no warm start: dearer than `top_triplet`, and far more accurate."""
+    if w.shape[1] == 1:
+        return triplet_from(w, jnp.ones_like(w[0]))
     power = gram_powers(w)[-1]
     v = lax.fori_loop(
         0,

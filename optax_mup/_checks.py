@@ -1,0 +1,80 @@
+"""Argument checks. Traced values pass unchecked, since `inject_hyperparams` traces every number."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+Radius: TypeAlias = ArrayLike | Literal["initial"]
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def known(name: str, value: Any) -> float | None:
+    """The number, or None if it is traced."""
+    if is_traced(value):
+        return None
+    if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array) or np.ndim(value):
+        raise TypeError(f"`{name}` must be a single number, got {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> None:
+    number = known(name, value)
+    if number is not None and not 0 < number < math.inf:
+        raise ValueError(f"`{name}` must be positive and finite, got {number:g}.")
+
+
+def rate(name: str, value: Any) -> float | None:
+    """Checks a number or schedule that may be 0, and returns the number if it is known."""
+    number = None if callable(value) else known(name, value)
+    if number is not None and not 0 <= number < math.inf:
+        raise ValueError(f"`{name}` must be finite and at least 0, got {number:g}.")
+    return number
+
+
+def fraction(name: str, value: Any) -> None:
+    number = known(name, value)
+    if number is not None and not 0 <= number < 1:
+        rounded = isinstance(value, jax.Array) and value.dtype.itemsize < 4
+        hint = " Give `inject_hyperparams` `hyperparam_dtype=jnp.float32`." if rounded else ""
+        raise ValueError(f"`{name}` must be at least 0 and below 1, got {number:g}.{hint}")
+
+
+def radius(value: Any) -> None:
+    if not isinstance(value, str):
+        positive("radius", value)
+    elif value != "initial":
+        raise ValueError(f'`radius` must be a positive number or "initial", got {value!r}.')
+
+
+def count(name: str, value: Any, default: int | None = None) -> int:
+    """A whole number that shapes the computation.
+
+    Transformations default to None rather than to a number, which `inject_hyperparams` would trace.
+    """
+    if value is None and default is not None:
+        return default
+    if known(name, value) is None:
+        raise TypeError(
+            f"`{name}` shapes the computation and cannot be traced. Name it in `static_args` of "
+            "`optax.inject_hyperparams`, or in `static_argnames` of `jax.jit`."
+        )
+    if isinstance(value, bool) or not np.issubdtype(np.asarray(value).dtype, np.integer):
+        raise TypeError(f"`{name}` must be a whole number, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"`{name}` must be at least 1, got {value}.")
+    return operator.index(value)
+
+
+def choice(name: str, value: Any, options: Sequence[Any]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        listed = ", ".join(map(repr, options))
+        raise ValueError(f"`{name}` must be one of {listed}, got {value!r}.")

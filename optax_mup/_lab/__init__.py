@@ -1,0 +1,1 @@
+"""The command line. It uses only the library's public API."""

@@ -1,0 +1,29 @@
+"""The `optax-mup` command. It imports nothing optional, so that it can say what is missing."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+from optax_mup._lab.errors import UserError
+
+_TRAIN_EXTRA = ("flax", "tyro", "pydantic", "rich", "matplotlib")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        if missing := [name for name in _TRAIN_EXTRA if importlib.util.find_spec(name) is None]:
+            raise UserError(
+                f"the command needs the `train` extra, and {', '.join(missing)} is not installed. "
+                'Run `pip install ".[train]"` in a clone of optax-mup, or add `[train]` to the '
+                "wheel or URL that you installed."
+            )
+        from optax_mup._lab import cli
+
+        cli.run(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        print(f"optax-mup: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("optax-mup: interrupted.", file=sys.stderr)
+        return 130
+    return 0

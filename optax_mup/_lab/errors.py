@@ -1,0 +1,5 @@
+"""The one kind of failure that the command line reports without a traceback."""
+
+
+class UserError(Exception):
+    """Its message is one line with the cause and the remedy."""

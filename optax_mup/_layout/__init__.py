@@ -1,0 +1,1 @@
+"""From a tree of parameters to batches of matrices and back."""

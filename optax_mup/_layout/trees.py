@@ -1,0 +1,107 @@
+"""Parameter trees of any framework as flat lists of named arrays."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+Path = tuple[str, ...]
+
+
+def is_a(value: Any, package: str, *names: str) -> bool:
+    """`isinstance` by name, so that no framework has to be imported."""
+    return any(
+        cls.__name__ in names and cls.__module__.partition(".")[0] == package
+        for cls in type(value).__mro__
+    )
+
+
+def is_nnx_module(value: Any) -> bool:
+    return "flax.nnx" in sys.modules and isinstance(value, sys.modules["flax.nnx"].Module)
+
+
+def _is_box(value: Any) -> bool:
+    return is_a(value, "flax", "Variable", "VariableState", "AxisMetadata")
+
+
+def _is_leaf(value: Any) -> bool:
+    return _is_box(value) or isinstance(value, optax.MaskedNode)
+
+
+def path_of(keys: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def _array_in(node: Any, in_equinox: bool) -> Any:
+    """The array that a leaf or box holds, or None."""
+    contents = jax.tree.leaves(node)
+    if not contents:
+        return None
+    value = contents[0]
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return value
+    # An unfiltered Equinox module keeps settings and activation functions among its leaves.
+    return None if in_equinox else jnp.asarray(value)
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A tree's arrays by path. Paths are the same with Flax's boxes as without."""
+
+    tree: Any
+    arrays: dict[str, Any]
+    # Paths that `optax.masked` or `optax.partition` has hidden.
+    masked: tuple[str, ...]
+
+    def replace(self, arrays: Mapping[str, Any]) -> Any:
+        """The tree, boxes included, with these arrays in place of its own."""
+
+        def swap(keys: tuple[Any, ...], node: Any) -> Any:
+            path = path_of(keys)
+            return jax.tree.map(lambda _: arrays[path], node) if path in arrays else node
+
+        return jax.tree.map_with_path(swap, self.tree, is_leaf=_is_leaf)
+
+    def mirror(self, values: Mapping[str, Any]) -> Any:
+        """The tree's structure holding `values`, and `MaskedNode` where there is none.
+
+        Boxes are dropped, because their sharding metadata fits only the parameter's own shape.
+        """
+        return jax.tree.map_with_path(
+            lambda keys, _: values.get(path_of(keys), optax.MaskedNode()),
+            self.tree,
+            is_leaf=_is_leaf,
+        )
+
+
+def flatten(tree: Any) -> Flat:
+    """An NNX module stands for its `nnx.Param` state."""
+    if is_nnx_module(tree):
+        nnx = sys.modules["flax.nnx"]
+        tree = nnx.state(tree, nnx.Param)
+    outermost = jax.tree.leaves(tree, is_leaf=lambda node: is_a(node, "equinox", "Module"))
+    in_equinox = any(is_a(node, "equinox", "Module") for node in outermost)
+    arrays, masked = {}, []
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_leaf):
+        path = path_of(keys)
+        if path in arrays:
+            raise ValueError(f"Two parameters have the path {path!r}. Rename one of them.")
+        if (array := _array_in(node, in_equinox)) is not None:
+            arrays[path] = array
+        elif jax.tree.leaves(node, is_leaf=lambda x: isinstance(x, optax.MaskedNode)):
+            masked += [path] if _is_leaf(node) else []
+    return Flat(tree, arrays, tuple(masked))
+
+
+def replace_in_model(model: Any, flat: Flat, arrays: Mapping[str, Any]) -> Any:
+    """`flat.replace`, but a new NNX module if `flat` was made from one."""
+    if not is_nnx_module(model):
+        return flat.replace(arrays)
+    nnx = sys.modules["flax.nnx"]
+    model = nnx.clone(model)
+    nnx.update(model, flat.replace(arrays))
+    return model

@@ -1,0 +1,35 @@
+"""Closed forms for a block-diagonal matrix whose blocks are vectors, given one block to a row."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from optax_mup._linalg import products
+from optax_mup._linalg.clip import excess
+
+Rows = Float[Array, "blocks n"]
+
+
+def norm(rows: Rows) -> Array:
+    """The spectral norm, which is that of the largest block."""
+    return jnp.max(products.length(rows, axis=1))
+
+
+def sign(rows: Rows) -> Rows:
+    return products.normalize(rows, axis=1)
+
+
+def above(rows: Rows, tau: Array) -> Rows:
+    """What a clip at `tau` removes."""
+    return rows * excess(products.length(rows, axis=1), tau)
+
+
+def top_fraction(rows: Rows, fraction: Array) -> Rows:
+    """What a clip at `1 - fraction` of the norm removes, to full precision for tiny fractions."""
+    lengths = products.length(rows, axis=1)
+    peak = jnp.max(lengths)
+    return rows * products.divide(jnp.maximum(lengths - peak + fraction * peak, 0), lengths)
+
+
+def rms(x: Array) -> Array:
+    return products.length(x) / x.size**0.5

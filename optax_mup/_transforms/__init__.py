@@ -1,0 +1,1 @@
+"""The links of a chain: Optax state and schedules around the matrix routines."""

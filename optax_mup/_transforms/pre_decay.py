@@ -1,0 +1,116 @@
+"""Pre decay: `W ← mclip(W; (1 − ηλ)‖W‖₂) + ΔW`."""
+
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_mup import _checks
+from optax_mup._layout.batching import Fields, per_piece
+from optax_mup._layout.leaf import Leaf
+from optax_mup._layout.rules import Layout, LayoutLike, as_layout
+from optax_mup._linalg import blocks, products, shrink
+from optax_mup._linalg.krylov import Estimator
+from optax_mup._transforms import norms, shrinking
+from optax_mup._transforms.constraint import Link, Selector, at, constraint, every, radius_bound
+from optax_mup._transforms.shrinking import Method, Shrinking
+
+
+def _decay_matrix(
+    how: Shrinking, weight: Array, update: Array, fraction: Array, v: Array, seed: Array, **_: Array
+) -> Fields:
+    removed, top = shrink.shrink(
+        weight, lambda _: fraction, how.warm(v), seed, how.method, how.estimator, how.ns_steps
+    )
+    return how.found(top) | {"update": update - removed}
+
+
+def _decay_blocks(weight: Array, update: Array, fraction: Array, **_: Array) -> Fields:
+    return {"update": update - blocks.top_fraction(weight, fraction), "norm": blocks.norm(weight)}
+
+
+def _decay_rms(weight: Array, update: Array, fraction: Array, **_: Array) -> Fields:
+    return {"update": update - fraction * weight, "norm": blocks.rms(weight)}
+
+
+def check_decay(learning_rate: optax.ScalarOrSchedule, weight_decay: Any) -> None:
+    rate = _checks.rate("learning_rate", learning_rate)
+    decay = _checks.rate("weight_decay", weight_decay)
+    if rate is not None and decay is not None and rate * decay >= 1:
+        raise ValueError(
+            f"`learning_rate` × `weight_decay` is {rate:g} × {decay:g} = {rate * decay:g}, which "
+            "would erase the weights at every step. Lower either one (the radius is "
+            "1 / `weight_decay`) until the product is below 1."
+        )
+
+
+def pre_decay(
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule | Literal["initial"],
+    how: Shrinking,
+    layout: Layout,
+    applies: Selector = every,
+) -> Link:
+    """With "initial", each parameter decays at the rate that makes its first norm the bound."""
+    check_decay(learning_rate, 0.0 if isinstance(weight_decay, str) else weight_decay)
+
+    def numbers(leaf: Leaf, state: Fields, count: Array) -> dict[str, Any]:
+        dtype = state["norm"].dtype
+        # The step at learning rate 1, in the norm that is bounded.
+        growth = per_piece(leaf, "step") / per_piece(leaf, "unit") * norms.unit(leaf, how.rms)
+        growth = jnp.asarray(growth / leaf.lr_multiplier, dtype)
+        if isinstance(leaf.radius, float):
+            check_decay(learning_rate, leaf.lr_multiplier / leaf.radius)
+            decay = jnp.asarray(1 / leaf.radius, dtype)
+        elif leaf.radius == "initial" or isinstance(weight_decay, str):
+            decay = growth / radius_bound("initial", leaf, state, how.rms)
+        else:
+            decay = jnp.asarray(at(weight_decay, count), dtype)
+        # The promise is max(‖W₀‖, step / λ), so a bound that has been in force never tightens.
+        earlier = state.get("bound", 0)
+        earlier = jnp.where(earlier == 0, state["norm"], earlier)
+        bound = jnp.where(decay == 0, 0, jnp.maximum(earlier, products.divide(growth, decay)))
+        rate = jnp.asarray(at(learning_rate, count), dtype) * leaf.lr_multiplier
+        return {"bound": bound, "fraction": jnp.clip(rate * decay, 0, 1)}
+
+    kernel = how.kernel(_decay_matrix, _decay_blocks, _decay_rms)
+    return constraint("spectral_pre_decay", how.state_type, layout, kernel, numbers, applies, how.k)
+
+
+def spectral_pre_decay(
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule,
+    *,
+    method: Method = "matmul",
+    k: int | None = None,
+    estimator: Estimator = "krylov",
+    ns_steps: int | None = None,
+    layout: LayoutLike = None,
+) -> Link:
+    """Lowers each parameter's largest singular values by the fraction `ηλ`, before its step.
+
+    With steps of at most `η` units, as from `scale_by_msign`, no norm passes `1 / λ` units or its
+    initial value, whichever is larger. Ordinary weight decay promises the same, but shrinks the
+    whole spectrum. Unlike Optax's decay, this link goes last, after `optax.scale_by_learning_rate`.
+
+    Args:
+      learning_rate: η, the same number or schedule that scales the step.
+      weight_decay: λ, a number or schedule. `ηλ` must be below 1.
+      method: "matmul" and "svd" keep the bound. "rms" is ordinary weight decay. "top_k",
+        "top_1_repeated" and "two_msign" promise nothing.
+      k: how many singular values the top-k forms decay. None is 1.
+      estimator: "krylov" or "power", the warm-started search for the top singular vectors.
+      ns_steps: Newton-Schulz steps of "two_msign". None is 5.
+      layout: a `Layout`, or a dict of `Rule`s by path pattern.
+
+    Example:
+      >>> import jax.numpy as jnp, optax_mup as mup
+      >>> params, link = {"w": jnp.diag(jnp.array([2.0, 1.0]))}, mup.spectral_pre_decay(0.1, 0.5)
+      >>> updates, _ = link.update({"w": jnp.zeros((2, 2))}, link.init(params), params)
+      >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
+      [1.9 1. ]
+    """
+    _checks.rate("weight_decay", weight_decay)
+    how = shrinking.checked(method, k, estimator, ns_steps)
+    return pre_decay(learning_rate, weight_decay, how, as_layout(layout))
