@@ -1,7 +1,143 @@
-from pydantic import BaseModel
+"""The trainer's settings: what they are, and what makes a set of them valid."""
+
+import difflib
+import inspect
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+import optax_mup as mup
+from optax_mup._lab.errors import UserError
+
+RuleName = Literal[
+    "sso",
+    "muon_sphere",
+    "post_clip",
+    "pre_decay",
+    "weight_decay",
+    "renormalize",
+    "reparametrize",
+    "hyperball",
+    "muon",
+    "adamw",
+]
+
+_LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
+_TOP_K = ("top_k", "top_1_repeated")
 
 
-class ModelConfig(BaseModel):
-    width: int = 128
-    layers: int = 2
-    head_size: int = 32
+class Config(pydantic.BaseModel):
+    """Every field is both a key of the TOML file and a flag."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False
+    )
+
+    data: str | None = Field(
+        None, min_length=1, description="a text file or folder; without it, Python's own source"
+    )
+    out: str | None = Field(
+        None, min_length=1, description="the run folder; without it, a new one under runs/"
+    )
+    steps: int = Field(600, ge=1, le=10**9, description="training steps")
+    seed: int = Field(0, ge=0, lt=2**31, description="of the weights and the order of batches")
+    batch_size: int = Field(16, ge=1, description="sequences in a step")
+    context: int = Field(64, ge=1, description="tokens in a sequence")
+    log_every: int = Field(20, ge=1, description="steps between two records of loss and norms")
+
+    width: int = Field(128, ge=2, description="features of the residual stream")
+    layers: int = Field(2, ge=1, description="transformer blocks")
+    head_size: int = Field(32, ge=2, multiple_of=2, description="features of an attention head")
+
+    rule: RuleName = Field("sso", description="the optimizer, and how it bounds the weights")
+    learning_rate: float = Field(0.05, gt=0, description="the peak of the schedule")
+    warmup: float = Field(0.05, ge=0, le=1, description="share of the steps that raise the rate")
+    cooldown: float = Field(0.5, ge=0, le=1, description="share of the steps that lower it to 0")
+    radius: float = Field(
+        _LIBRARY["radius"], gt=0, description="the initial norm and the bound, in units"
+    )
+    split_heads: bool = Field(False, description="treat each head's query, key and value apart")
+    momentum: float = Field(_LIBRARY["momentum"], ge=0, lt=1, description="of the gradients")
+    others: Literal["adam", "steepest"] = Field(
+        _LIBRARY["others"], description="the step of the embedding, the head and the gains"
+    )
+    solver: Literal["subspace", "bisection"] = Field("subspace", description="of sso")
+    method: Literal["matmul", "svd", "two_msign", "top_k", "top_1_repeated", "rms"] = Field(
+        "matmul", description="of post_clip and pre_decay"
+    )
+    k: int = Field(1, ge=1, description="singular values that the top-k methods treat")
+    norm: Literal["spectral", "rms"] = Field(
+        "spectral", description="of renormalize and reparametrize"
+    )
+
+    def idle_keys(self) -> set[str]:
+        """The keys that this rule and method do not read."""
+        shrinks = self.rule in ("post_clip", "pre_decay")
+        read = {
+            "others": self.rule != "adamw",
+            "solver": self.rule == "sso",
+            "method": shrinks,
+            "k": shrinks and self.method in _TOP_K,
+            "norm": self.rule in ("renormalize", "reparametrize"),
+        }
+        return {key for key, used in read.items() if not used}
+
+    @pydantic.model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.width % self.head_size:
+            raise UserError(
+                f"`width` ({self.width}) must be a multiple of `head_size` ({self.head_size})."
+            )
+        if self.warmup + self.cooldown > 1:
+            raise UserError("`warmup` and `cooldown` add up to more than 1. Lower one of them.")
+        if self.rule in ("pre_decay", "weight_decay") and self.learning_rate >= self.radius:
+            raise UserError(
+                f"under {self.rule}, a `learning_rate` ({self.learning_rate:g}) of at least the "
+                f"`radius` ({self.radius:g}) erases the weights at every step. Lower it."
+            )
+        for key in sorted(self.idle_keys() & self.model_fields_set):
+            method = f" with the method {self.method}" if "method" not in self.idle_keys() else ""
+            raise UserError(f"`{key}` has no effect on the rule {self.rule}{method}. Remove it.")
+        return self
+
+
+def unknown_key(key: str) -> str:
+    near = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
+    return f"Did you mean `{near[0]}`?" if near else "`optax-mup train --help` lists them."
+
+
+def wrong_value(name: str, error: pydantic.ValidationError) -> UserError:
+    first = error.errors()[0]
+    return UserError(f"{name} is {first['input']!r}, but it{first['msg'].removeprefix('Input')}.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"cannot read the config {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"the config {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"the config {path} is not valid TOML: {error}. Write lines such as steps = 100, with "
+            "text in straight quotes and Windows paths in single ones."
+        ) from None
+
+
+def load(path: Path | None, overrides: Mapping[str, Any]) -> Config:
+    """The file's settings, with `overrides` in place of its own."""
+    settings = _read(path) if path else {}
+    for key, value in settings.items():
+        if key not in Config.model_fields:
+            hint = "The keys need no [section]." if isinstance(value, dict) else unknown_key(key)
+            raise UserError(f"the config {path} has the unknown key {key!r}. {hint}")
+    try:
+        return Config.model_validate(settings | dict(overrides))
+    except pydantic.ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise wrong_value(f"`{key}`" if key in overrides else f"`{key}` in {path}", error) from None

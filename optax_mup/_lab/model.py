@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from optax_mup._lab.config import ModelConfig
+from optax_mup._lab.config import Config
 
 _ROTARY_BASE = 10_000.0
 # muP scales attention logits by Θ(1 / head size). The constant makes that the usual
@@ -24,7 +24,7 @@ def _rotate(x: Float[Array, "batch time heads size"]) -> Array:
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         heads = (config.width // config.head_size, config.head_size)
         self.query = nnx.LinearGeneral(config.width, heads, use_bias=False, rngs=rngs)
         self.key = nnx.LinearGeneral(config.width, heads, use_bias=False, rngs=rngs)
@@ -39,7 +39,7 @@ class Attention(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.up = nnx.Linear(config.width, 4 * config.width, use_bias=False, rngs=rngs)
         self.down = nnx.Linear(4 * config.width, config.width, use_bias=False, rngs=rngs)
 
@@ -48,7 +48,7 @@ class Mlp(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.attention_norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.attention = Attention(config, rngs)
         self.mlp_norm = nnx.RMSNorm(config.width, rngs=rngs)
@@ -61,7 +61,7 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: ModelConfig, vocabulary: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, vocabulary: int, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(vocabulary, config.width, rngs=rngs)
         self.blocks = nnx.data([Block(config, rngs) for _ in range(config.layers)])
         self.final_norm = nnx.RMSNorm(config.width, rngs=rngs)

@@ -1,0 +1,49 @@
+"""The picture of a run: its loss, and each parameter's norm against its bound."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from optax_mup._lab.folder import Record
+
+_LAYER_STYLES = ("-", "--", "-.", ":")
+
+
+def _plot_loss(axes: Axes, records: Sequence[Record]) -> None:
+    for key, label, style in (("loss", "training", "-"), ("validation_loss", "validation", "o")):
+        held = [record for record in records if key in record]
+        axes.plot([r["step"] for r in held], [r[key] for r in held], style, label=label)
+    axes.set(title="Loss", xlabel="step", ylabel="nats per token")
+    axes.legend()
+
+
+def _plot_norms(axes: Axes, records: Sequence[Record], paths: Sequence[str], title: str) -> None:
+    """One colour for each kind of parameter, and one dash pattern for each layer."""
+    steps, colours = [record["step"] for record in records], {}
+    for path in paths:
+        layer = re.match(r"blocks/(\d+)/", path)
+        kind = path.removeprefix(layer[0] if layer else "").removesuffix("/kernel")
+        label = None if kind in colours else kind
+        colour = colours.setdefault(kind, f"C{len(colours)}")
+        style = _LAYER_STYLES[int(layer[1]) % len(_LAYER_STYLES) if layer else 0]
+        ratios = [r["norms"][path]["norm"] / r["norms"][path]["bound"] for r in records]
+        axes.plot(steps, ratios, style, color=colour, label=label, linewidth=1.2)
+    axes.axhline(1, color="black", linewidth=6, alpha=0.15, label="bound", zorder=0)
+    axes.set(title=title, xlabel="step", ylabel="norm / bound")
+    axes.set_ylim(0, 1.08 * max(axes.get_ylim()[1], 1))
+    axes.legend(fontsize="small", ncols=2, title="dash pattern: layer", title_fontsize="small")
+
+
+def plot_run(records: Sequence[Record], rule: str, path: Path) -> None:
+    figure = Figure(figsize=(14, 4.2), layout="constrained")
+    loss, hidden, others = figure.subplots(1, 3)
+    paths = list(records[0]["norms"])
+    matrices = [p for p in paths if p.startswith("blocks/") and p.endswith("/kernel")]
+    _plot_loss(loss, records)
+    _plot_norms(hidden, records, matrices, "Hidden matrices")
+    _plot_norms(others, records, [p for p in paths if p not in matrices], "Other parameters")
+    figure.suptitle(rule)
+    figure.savefig(path, dpi=110)

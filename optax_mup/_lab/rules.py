@@ -1,0 +1,84 @@
+"""Turns a config's rule into an optimizer, as a user of the library would."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+import optax_mup as mup
+from optax_mup._lab.config import Config
+
+_HIDDEN = "blocks/*/kernel"
+
+
+def layout(config: Config) -> dict[str, mup.Rule]:
+    split = ("query", "key", "value") if config.split_heads else ()
+    return {f"{name}/kernel": mup.Rule(split_out="heads") for name in split}
+
+
+def schedule(config: Config, peak: ArrayLike) -> optax.Schedule:
+    """A linear rise, a plateau and a linear fall. No step has a rate of 0."""
+    rise, fall = (max(share * config.steps, 1) for share in (config.warmup, config.cooldown))
+
+    def rate(count: Any) -> Any:
+        return peak * jnp.minimum(1, jnp.minimum((count + 1) / rise, (config.steps - count) / fall))
+
+    return rate
+
+
+def promises_bound(config: Config) -> bool:
+    """Whether the rule keeps every norm that the trainer measures within its bound."""
+    if config.rule in ("post_clip", "pre_decay"):
+        return config.method in ("matmul", "svd", "rms")
+    if config.rule == "reparametrize":
+        return config.norm == "spectral"
+    if config.rule == "weight_decay":
+        return config.others == "steepest"
+    return config.rule not in ("muon", "adamw")
+
+
+def seen(config: Config, params: Any) -> Any:
+    """The parameters that the model computes with."""
+    if config.rule != "reparametrize":
+        return params
+    return mup.reparametrize(params, config.radius, norm=config.norm, layout=layout(config))
+
+
+def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> list[Any]:
+    rules, decay = layout(config), 1 / config.radius
+    if config.others == "steepest":
+        return [mup.spectral_pre_decay(rate, decay, layout=rules, **how)]
+    # Adam's steps have no bound for a decay to balance, so the leaves that take them are clipped.
+    free, held = mup.Rule(constrained=False), mup.Rule(constrained=True)
+    return [
+        mup.spectral_pre_decay(rate, decay, layout=rules | {"*": free, _HIDDEN: held}, **how),
+        mup.spectral_post_clip(config.radius, layout=rules | {_HIDDEN: free}),
+    ]
+
+
+def optimizer(config: Config, peak: ArrayLike) -> optax.GradientTransformation:
+    """`peak` stands in for the config's learning rate, so that it can be traced."""
+    rate, radius, rules = schedule(config, peak), config.radius, layout(config)
+    common: dict[str, Any] = {"momentum": config.momentum, "others": config.others, "layout": rules}
+    how = {"method": config.method, "k": None if "k" in config.idle_keys() else config.k}
+    match config.rule:
+        case "sso":
+            return mup.sso(rate, radius=radius, solver=config.solver, **common)
+        case "muon_sphere":
+            return mup.muon_sphere(rate, radius=radius, **common)
+        case "hyperball":
+            return mup.hyperball(rate, **common)
+        case "adamw":
+            return mup.adamw(rate, b1=config.momentum, layout=rules)
+        case "weight_decay":
+            return mup.muon(rate, weight_decay=1 / radius, **common)
+        case "muon" | "reparametrize":
+            constraints = []
+        case "post_clip":
+            constraints = [mup.spectral_post_clip(radius, layout=rules, **how)]
+        case "pre_decay":
+            constraints = _pre_decay(config, rate, how)
+        case "renormalize":
+            constraints = [mup.renormalize(radius, norm=config.norm, layout=rules)]
+    return optax.chain(mup.muon(rate, **common), *constraints)

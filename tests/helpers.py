@@ -1,0 +1,77 @@
+"""Short ways to drive a transformation, and a small real training run."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optax_mup as mup
+from optax_mup._lab import data, learner
+from optax_mup._lab.config import Config
+
+SMALL = Config(width=64, layers=1, head_size=16, batch_size=8, context=32)
+
+
+def by_path(tree):
+    def name(keys):
+        return jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value")
+
+    return {name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def stepper(tx):
+    """A compiled `(params, state, grads) -> (params, state)`."""
+
+    @jax.jit
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def step_once(tx, params, grads):
+    """The new parameters and state."""
+    return jax.jit(lambda p, g: stepper(tx)(p, tx.init(p), g))(params, grads)
+
+
+def update_once(tx, params, grads):
+    """The update and the new state."""
+    return jax.jit(lambda p, g: tx.update(g, tx.init(p), p))(params, grads)
+
+
+def step_each(tx, weights, grads):
+    """`step_once` on each of a batch of bare matrices."""
+    return jax.vmap(functools.partial(step_once, tx))(jnp.asarray(weights), jnp.asarray(grads))
+
+
+class RealTask:
+    """A transformer on the standard library's source."""
+
+    def __init__(self, config=SMALL):
+        self.config, self.corpus = config, data.load(None, config.context)
+        graph, self.blank = learner.blank_model(config, self.corpus.vocabulary)
+        # Compiled ahead of time, so that it outlives the cache clearing of the rounding fixture.
+        both = jax.jit(jax.value_and_grad(functools.partial(learner.loss, graph)))
+        self.loss_and_grads = both.lower(self.blank, self.batch(0)).compile()
+        self._unit_params = mup.initialize(jax.random.key(0), self.blank, radius=1.0)
+
+    def batch(self, step):
+        return self.corpus.batch(0, step, self.config.batch_size, self.config.context)
+
+    def params(self, radius=1.0):
+        def sized(keys, x):
+            path = jax.tree_util.keystr(keys)
+            return x * radius if "blocks" in path and "kernel" in path else x
+
+        return jax.tree.map_with_path(sized, self._unit_params)
+
+    def run(self, tx, steps, radius=1.0):
+        """Yields the loss, the gradients, and the new parameters and state of each step."""
+        params, step = self.params(radius), stepper(tx)
+        state = jax.jit(tx.init)(params)
+        for i in range(steps):
+            loss, grads = self.loss_and_grads(params, self.batch(i))
+            params, state = step(params, state, grads)
+            yield float(loss), grads, params, state

@@ -1,0 +1,85 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optax_mup as mup
+from optax_mup._linalg.coefficients import minimax_quintics
+from tests import references as ref
+
+SHAPES = [(96, 96), (48, 192), (320, 160)]
+
+
+def test_norm_and_descent(rounding, real):
+    for shape in SHAPES:
+        gaussian = ref.gaussian(2, *shape)
+        signs = mup.msign(np.concatenate([gaussian, ref.family(shape)]))
+        assert ref.norm(signs).min() >= 0.95
+        assert ref.norm(signs).max() <= 1.02
+        assert min(map(ref.descent, gaussian, signs)) >= 0.97
+
+    descents = []
+    for _, momenta in real:
+        signs = mup.msign(momenta)
+        assert np.all((ref.norm(signs) >= 0.95) & (ref.norm(signs) <= 1.02))
+        descents += map(ref.descent, momenta, signs)
+    assert np.median(descents) >= 0.97
+
+
+@pytest.mark.parametrize("rounding", ["cpu", "tpu"], indirect=True)
+def test_norm_at_other_step_counts(rounding):
+    for steps in (2, 3, 8, 12):
+        norms = ref.norm(mup.msign(ref.family((48, 192)), ns_steps=steps))
+        assert np.all((norms >= 0.95) & (norms <= 1.02)), steps
+
+
+def test_more_steps_converge_to_the_svd():
+    x = ref.with_spectrum((40, 24), np.logspace(0, -2, 24))
+    errors = [ref.distance(mup.msign(x, ns_steps=n), ref.msign(x)) for n in (3, 5, 7, 12)]
+    assert errors == sorted(errors, reverse=True)
+    assert errors[1] < 1e-2
+    assert errors[-1] < 1e-4
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 5, 8, 12, 20])
+def test_quintics_never_overshoot_or_flip_a_sign(steps):
+    x = np.concatenate([np.logspace(-9, 0, 5000), np.linspace(0.01, 1.01, 5000)])
+    for a, b, c in minimax_quintics(steps):
+        x = a * x + b * x**3 + c * x**5
+        assert 0 < x.min() <= x.max() <= 1 + 1e-9
+    assert len(minimax_quintics(steps)) == steps
+
+
+def test_five_quintics_reach_small_singular_values():
+    x = np.logspace(np.log10(0.01), 0, 2000)
+    for a, b, c in minimax_quintics(5):
+        x = a * x + b * x**3 + c * x**5
+    assert x.min() >= 0.99
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e18, 1e30])
+def test_scale_does_not_matter(scale):
+    x = ref.gaussian(16, 32)
+    np.testing.assert_allclose(mup.msign(x * np.float32(scale)), mup.msign(x), atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_a_zero_slice_gives_zero_and_the_dtype_is_kept(dtype):
+    x = jnp.asarray(ref.gaussian(3, 16, 32), dtype).at[1].set(0)
+    signs = mup.msign(x)
+    assert signs.dtype == dtype
+    assert not signs[1].any()
+    assert ref.distance(signs[2], ref.msign(x[2])) < 0.02
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (7, 1), (1, 1), (2, 2)])
+def test_tiny_shapes(shape):
+    x = ref.gaussian(*shape)
+    assert ref.distance(mup.msign(x), ref.msign(x)) < 0.011
+
+
+def test_batches_jit_and_vmap_agree():
+    x = ref.gaussian(2, 3, 8, 20)
+    np.testing.assert_allclose(jax.jit(jax.vmap(mup.msign))(x), mup.msign(x), atol=1e-5)
+    np.testing.assert_allclose(mup.msign(x[1, 2].T).T, mup.msign(x)[1, 2], atol=1e-5)
+    assert mup.msign(jnp.zeros((0, 4))).shape == (0, 4)

@@ -1,0 +1,105 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import optax_mup as mup
+from optax_mup._linalg.tangent import tangent_direction
+from tests import references as ref
+from tests.helpers import by_path, step_once, stepper
+
+SOLVERS = ["subspace", "bisection"]
+
+
+def directions(weights, momenta, solver):
+    """The solver's tall directions, with the vectors that the link's `init` stores."""
+    if weights.shape[1] < weights.shape[2]:
+        weights, momenta = weights.mT, momenta.mT
+    layout = {"*": mup.Rule(in_axes=1, out_axes=2)}
+    stored = mup.diagnostics(mup.spectral_sphere_retract(0.1, layout=layout).init(weights))[""]
+    solve = jax.vmap(lambda m, u, v: tangent_direction(m, u, v, np.float32(0), solver, 5))
+    found = solve(momenta, stored.u, stored.v)
+    return map(ref.f64, (weights, momenta, stored.u, stored.v, found.direction))
+
+
+def test_subspace_solver_matches_bisection_on_real_momentum(rounding, real):
+    for weights, momenta in real:
+        w, m, u, v, fast = directions(weights, momenta, "subspace")
+        *_, slow = directions(weights, momenta, "bisection")
+        assert ref.norm(fast).max() <= 1.02
+        assert np.abs(np.einsum("bi,bij,bj->b", u, fast, v)).max() <= 1e-3
+        assert np.min(np.einsum("bi,bij,bj->b", u, w, v) / ref.norm(w)) >= 0.99
+        ratios = np.sum(m * fast, axis=(1, 2)) / np.sum(m * slow, axis=(1, 2))
+        assert ratios.min() >= 0.998
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24), (1, 9)])
+def test_one_step_follows_the_equations(solver, shape):
+    sigma = ref.spectra(min(shape))["gapped"]
+    weight = ref.with_spectrum(shape, 1.5 * sigma * np.sqrt(shape[1] / shape[0]))
+    u, v = ref.top_vectors(weight)
+    gradient = (ref.gaussian(*shape) + 3 * np.outer(u, v)).astype(np.float32)
+    link = mup.spectral_sphere_retract(0.1, 1.5, solver=solver, ns_steps=10)
+    new, state = step_once(optax.chain(optax.scale_by_learning_rate(0.1), link), weight, gradient)
+
+    direction, multiplier = ref.tangent_direction(gradient, u, v)
+    moved = weight - 0.1 * ref.unit(weight) * direction
+    expected = moved * 1.5 * ref.unit(weight) / ref.norm(moved)
+    assert ref.distance(new - weight, expected - weight) < 5e-3
+    found = mup.diagnostics(state)[""]
+    assert found.multiplier == pytest.approx(multiplier, rel=0.01)
+    assert abs(found.residual) <= 2e-4
+    assert abs(np.dot(found.u, ref.top_vectors(new)[0])) > 0.9999
+    assert abs(np.dot(found.v, ref.top_vectors(new)[1])) > 0.9999
+
+
+def test_muon_sphere_is_a_plain_step_and_a_rescaling():
+    weight, update = ref.gaussian(24, 40) / 6, ref.gaussian(24, 40, seed=1)
+    link = mup.spectral_sphere_retract(0.1, 1.5, solver="none", ns_steps=10)
+    moved = weight + 0.1 * ref.unit(weight) * ref.msign(update)
+    expected = moved * 1.5 * ref.unit(weight) / ref.norm(moved)
+    assert ref.distance(step_once(link, weight, update)[0], expected) < 1e-4
+
+
+def test_only_the_direction_of_the_input_matters():
+    weight, update = ref.gaussian(24, 40) / 6, ref.gaussian(24, 40, seed=1)
+    link = mup.spectral_sphere_retract(0.1)
+    step, state = stepper(link), link.init(weight)
+    small, large = (step(weight, state, size * update)[0] for size in (1e-20, 1e20))
+    np.testing.assert_allclose(small, large, atol=1e-5)
+
+
+def test_other_roles_take_their_own_step_and_are_never_scaled_up():
+    params = {"scale": np.float32([0.5, 1.95, -1]), "bias": np.float32([0, 0, 0, 0])}
+    updates = {"scale": np.float32([7, 1e-3, 0]), "bias": np.float32([3, 0, 0, -4])}
+    new, _ = step_once(mup.spectral_sphere_retract(0.1, 2.0), params, updates)
+    np.testing.assert_allclose(new["scale"], [0.6, 2.0, -1], rtol=1e-6)
+    np.testing.assert_allclose(new["bias"], [0.12, 0, 0, -0.16], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "how"),
+    [
+        ("cpu", {}),
+        ("tpu", {}),
+        ("cpu", {"solver": "bisection"}),
+        ("cpu", {"solver": "none", "estimator": "power"}),
+    ],
+    indirect=["rounding"],
+    ids=str,
+)
+def test_a_real_run_stays_on_the_sphere(task, rounding, how):
+    link = mup.spectral_sphere_retract(0.05, 2.0, **how)
+    tx = optax.chain(optax.trace(0.9, nesterov=True), optax.scale_by_learning_rate(0.05), link)
+    losses = []
+    for loss, _, params, state in task.run(tx, 120, radius=2.0):
+        losses.append(loss)
+        stored = mup.diagnostics(jax.device_get(state))
+        for path, weight in by_path(params).items():
+            if stored[path].u is not None:
+                assert ref.role_norm(path, weight) == pytest.approx(2.0, rel=0.01)
+                w = ref.as_matrix(path, ref.f64(weight))
+                assert ref.f64(stored[path].u) @ w @ ref.f64(stored[path].v) >= 0.99 * ref.norm(w)
+                assert how or abs(stored[path].residual) <= 1e-3
+    assert np.mean(losses[-10:]) < 0.5 * losses[0]
