@@ -70,7 +70,9 @@ def validation_loss(corpus: data.Corpus, run: Run) -> float:
     params = mup.initialize(jax.random.key(run.seed), params, radius=run.radius, layout=run.layout)
     state, shape = jax.jit(optimizer(run).init)(params), (CONFIG.batch_size, CONFIG.context)
     for i in range(CONFIG.steps):
-        params, state = step(graph, run[:3], run[3:], params, state, corpus.batch(run.seed, i, *shape))
+        params, state = step(
+            graph, run[:3], run[3:], params, state, corpus.batch(run.seed, i, *shape)
+        )
     return float(np.mean([learner.loss(graph, params, x) for x in corpus.validation(*shape)]))
 
 

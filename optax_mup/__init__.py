@@ -1,6 +1,7 @@
 """Optax transformations that keep weights and updates at their muP spectral norm."""
 
 from optax_mup._arrays import mclip, msign
+from optax_mup._chain_check import check_chain
 from optax_mup._describe import describe
 from optax_mup._layout.rules import Layout, Rule
 from optax_mup._optimizers import adamw, hyperball, muon, muon_sphere, sso
@@ -16,6 +17,7 @@ __all__ = [
     "Layout",
     "Rule",
     "adamw",
+    "check_chain",
     "describe",
     "diagnostics",
     "hyperball",

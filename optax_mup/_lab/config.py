@@ -119,7 +119,9 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise UserError(f"cannot read the config {path}: {error.strerror}. Check the path.") from None
+        raise UserError(
+            f"cannot read the config {path}: {error.strerror}. Check the path."
+        ) from None
     except UnicodeDecodeError:
         raise UserError(f"the config {path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

@@ -40,7 +40,9 @@ def _new_folder(config: Config) -> Path:
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity, and strict readers refuse Python's spelling of them."""
-    return jax.tree.map(lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, value)
+    return jax.tree.map(
+        lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, value
+    )
 
 
 class RunFolder:

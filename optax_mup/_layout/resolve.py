@@ -236,5 +236,5 @@ def headless_warning(flat: Flat, leaves: Sequence[Leaf]) -> str | None:
     return (
         f"{tables[0]!r} is an embedding, but the model seems to have no head. If the head is tied "
         "to it, scale the logits by 1 / width in the model. If there is a separate head, give it "
-        f"`mup.Rule(role='head')`. The rule {_show(tables[0], Rule('embedding'))} ends this warning."
+        f"`mup.Rule(role='head')`. To end this warning, add {_show(tables[0], Rule('embedding'))}."
     )

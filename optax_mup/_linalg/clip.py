@@ -80,7 +80,8 @@ def mclip(w: Array, tau: Array, method: Method, k: int, ns_steps: int) -> Array:
         sigma, u, v = top.svd(w)
         return jnp.where(sigma[0] <= tau, w, products.exact(u * jnp.minimum(sigma, tau), v.T))
     if method == "two_msign":
-        return shrink.two_msign_clip(w, tau, ns_steps)
+        # Past ‖W‖_F the answer is certain, and the identity would only add its error of order τ.
+        return jnp.where(products.length(w) <= tau, w, shrink.two_msign_clip(w, tau, ns_steps))
     if method == "matmul":
         sigma, _, warm = top.top_triplet(w, jnp.zeros_like(w[0]), 0, "krylov")
         w = _approach(w, sigma, tau, _MCLIP_REACH)

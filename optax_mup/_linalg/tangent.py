@@ -145,7 +145,7 @@ def _subspace(m: Array, u: Array, v: Array, ns_steps: int) -> tuple[Array, Array
 def tangent_direction(
     momentum: Array, u: Array, v: Array, warm: Array, solver: Solver, ns_steps: int
 ) -> Tangent:
-    """The direction of norm at most about 1. A zero `u`, as of a zero weight, constrains nothing."""
+    """The direction, of norm about 1. A zero `u`, as of a zero weight, constrains nothing."""
     m, u, v = products.normalize(momentum), krylov.finite(u), krylov.finite(v)
     if solver == "none":
         direction, multiplier = msign(m, ns_steps), jnp.zeros_like(warm)

@@ -19,8 +19,10 @@ from optax_mup._transforms.states import State, in_rms
 
 Link = optax.GradientTransformationExtraArgs
 Selector = Callable[[Leaf], bool]
-# From a leaf, its state and the step count to the numbers that its kernel needs, `bound` among them.
+# From a leaf, its state and the step count to the numbers for its kernel, `bound` among them.
 Numbers = Callable[[Leaf, Fields, Array], dict[str, Any]]
+# The keyword argument of `update` by which `check_chain` asks to see what passes through.
+WATCHER = "optax_mup_watcher"
 
 
 def every(_: Leaf) -> bool:
@@ -56,6 +58,7 @@ def constraint(
     applies: Selector = every,
     k: int | None = None,
     free: Callable[[Leaf, Array, Array], Job] | None = None,
+    learning_rate: optax.ScalarOrSchedule | None = None,
 ) -> Link:
     """A link that replaces each update with the one that lands on the constrained weights.
 
@@ -87,7 +90,7 @@ def constraint(
         return pack(flat, count, rows)
 
     def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **_: Any
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, State]:
         require_params(name, params)
         flat, steps = flatten(params), flatten(updates)
@@ -116,6 +119,10 @@ def constraint(
         for leaf, row in rows.items():
             row |= {q: x.astype(row[q].dtype) for q, x in results[leaf.path].items()}
         new = {path: x.astype(flat.arrays[path].dtype) for path, x in new.items()}
+        if WATCHER in extra:
+            rate = None if learning_rate is None else at(learning_rate, state.count)
+            passed = {leaf.path: (steps.arrays[leaf.path], new[leaf.path]) for leaf in rows}
+            extra[WATCHER](name, rate, passed)
         return steps.replace(new), pack(flat, jnp.asarray(optax.safe_increment(state.count)), rows)
 
     return Link(init, update)

@@ -76,7 +76,8 @@ def spectral_post_clip(
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
       >>> params, link = {"w": jnp.eye(2)}, mup.spectral_post_clip(2.0)
-      >>> updates, _ = link.update({"w": jnp.diag(jnp.array([4.0, 0.5]))}, link.init(params), params)
+      >>> step = {"w": jnp.diag(jnp.array([4.0, 0.5]))}
+      >>> updates, _ = link.update(step, link.init(params), params)
       >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
       [2.  1.5]
     """

@@ -75,7 +75,10 @@ def pre_decay(
         return {"bound": bound, "fraction": jnp.clip(rate * decay, 0, 1)}
 
     kernel = how.kernel(_decay_matrix, _decay_blocks, _decay_rms)
-    return constraint("spectral_pre_decay", how.state_type, layout, kernel, numbers, applies, how.k)
+    name = "spectral_pre_decay"
+    return constraint(
+        name, how.state_type, layout, kernel, numbers, applies, how.k, learning_rate=learning_rate
+    )
 
 
 def spectral_pre_decay(

@@ -71,9 +71,14 @@ def sphere(
     def free(leaf: Leaf, update: Array, count: Array) -> Job:
         return steepest_job(leaf, update, at(learning_rate, count), steps)
 
-    name = "spectral_sphere_retract"
     return constraint(
-        name, SphereState, layout, kernel, numbers, free=None if others_stepped else free
+        "spectral_sphere_retract",
+        SphereState,
+        layout,
+        kernel,
+        numbers,
+        free=None if others_stepped else free,
+        learning_rate=learning_rate,
     )
 
 

@@ -11,7 +11,10 @@ METHODS = ["matmul", "svd", "two_msign", "top_k", "top_1_repeated"]
 def test_default_is_within_two_percent_from_any_distance(rounding, real):
     weights, momenta = real[0]
     side = weights.shape[1:]
-    batches = [ref.family((48, 160)), np.concatenate([ref.family(side), weights[-4:], momenta[-4:]])]
+    batches = [
+        ref.family((48, 160)),
+        np.concatenate([ref.family(side), weights[-4:], momenta[-4:]]),
+    ]
     for w in batches:
         for ratio in (1.001, 1.015, 1.05, 1.3, 2, 10, 100, 1e4):
             tau = ref.norm(w) / ratio

@@ -11,13 +11,13 @@ from tests.helpers import by_path, step_once, stepper
 SOLVERS = ["subspace", "bisection"]
 
 
-def directions(weights, momenta, solver):
+def directions(weights, momenta, solver, ns_steps=5):
     """The solver's tall directions, with the vectors that the link's `init` stores."""
     if weights.shape[1] < weights.shape[2]:
         weights, momenta = weights.mT, momenta.mT
     layout = {"*": mup.Rule(in_axes=1, out_axes=2)}
     stored = mup.diagnostics(mup.spectral_sphere_retract(0.1, layout=layout).init(weights))[""]
-    solve = jax.vmap(lambda m, u, v: tangent_direction(m, u, v, np.float32(0), solver, 5))
+    solve = jax.vmap(lambda m, u, v: tangent_direction(m, u, v, np.float32(0), solver, ns_steps))
     found = solve(momenta, stored.u, stored.v)
     return map(ref.f64, (weights, momenta, stored.u, stored.v, found.direction))
 
@@ -33,13 +33,28 @@ def test_subspace_solver_matches_bisection_on_real_momentum(rounding, real):
         assert ratios.min() >= 0.998
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("shape", [(24, 40), (40, 24), (1, 9)])
-def test_one_step_follows_the_equations(solver, shape):
+def gapped_problem(shape):
     sigma = ref.spectra(min(shape))["gapped"]
     weight = ref.with_spectrum(shape, 1.5 * sigma * np.sqrt(shape[1] / shape[0]))
     u, v = ref.top_vectors(weight)
-    gradient = (ref.gaussian(*shape) + 3 * np.outer(u, v)).astype(np.float32)
+    return weight, (ref.gaussian(*shape) + 3 * np.outer(u, v)).astype(np.float32), u, v
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24), (24, 24)])
+def test_subspace_solver_descends_as_the_float64_solution(shape):
+    weight, gradient, u, v = gapped_problem(shape)
+    best = np.sum(gradient * ref.tangent_direction(gradient, u, v)[0])
+    _, momentum, *_, direction = directions(weight[None], gradient[None], "subspace", ns_steps=10)
+    assert np.sum(momentum * direction) == pytest.approx(best, rel=0.002)
+    assert ref.norm(direction[0]) <= 1.02
+
+
+@pytest.mark.parametrize(
+    ("solver", "shape"),
+    [("bisection", (24, 40)), ("bisection", (40, 24)), *((s, (1, 9)) for s in SOLVERS)],
+)
+def test_one_step_follows_the_equations(solver, shape):
+    weight, gradient, u, v = gapped_problem(shape)
     link = mup.spectral_sphere_retract(0.1, 1.5, solver=solver, ns_steps=10)
     new, state = step_once(optax.chain(optax.scale_by_learning_rate(0.1), link), weight, gradient)
 

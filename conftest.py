@@ -1,0 +1,13 @@
+"""Settings that must be made before JAX and NumPy load."""
+
+import importlib.metadata
+import os
+
+# The suite's time goes into compiling small programs, and unoptimised code compiles several times
+# faster. Subprocesses that stand for a user's own run drop these flags.
+flags = ["--xla_backend_optimization_level=0"]
+if importlib.metadata.version("jaxlib").startswith(("0.7.", "0.8.", "0.9.", "0.10.")):
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+# OpenBLAS threads spin while they wait, which starves the other test worker.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,0 +1,58 @@
+import jax
+import numpy as np
+import pytest
+
+import optax_mup as mup
+from tests import references as ref
+from tests.helpers import step_once
+
+PARAMS = {"w": ref.gaussian(12, 48), "scale": np.float32([0.5, -1.5])}
+
+
+def test_the_report_measures_afresh():
+    params, state = step_once(mup.sso(0.1), PARAMS, PARAMS)
+    assert mup.norm_report(params, state).worst == pytest.approx(1, abs=1e-4)
+    report = mup.norm_report(params | {"w": 3 * params["w"]}, state)
+    assert report["w"].norm == pytest.approx(3 * ref.norm(params["w"]), rel=1e-5)
+    assert report["w"].diagnostics.norm == report["w"].bound == 4
+    assert report.worst == report["w"].ratio == pytest.approx(3, rel=1e-4)
+    assert str(report).splitlines()[2].split()[:6] == ["w", "hidden", "6", "2", "3.0000", "2"]
+
+
+def test_the_report_is_accurate_on_any_spectrum(real):
+    for weights in (ref.family((96, 160)), real[0][0]):
+        report = mup.norm_report(weights, layout={"*": mup.Rule(in_axes=1, out_axes=2)})
+        np.testing.assert_allclose(report[""].norm, ref.norm(weights), rtol=2e-4)
+
+
+def test_without_a_constraint_the_radius_is_the_yardstick():
+    report = mup.norm_report(PARAMS, mup.muon(0.1).init(PARAMS), radius=3.0)
+    assert report["scale"].ratio == 0.5
+    assert report["w"].ratio == pytest.approx(ref.norm(PARAMS["w"]) / 6, rel=1e-5)
+    assert np.isnan(mup.norm_report(PARAMS | {"w": np.nan * PARAMS["w"]}).worst)
+
+
+def test_an_rms_bound_is_reported_in_rms():
+    row = mup.norm_report(PARAMS, mup.hyperball(0.1).init(PARAMS))["w"]
+    assert row.measured_in == "rms"
+    assert row.norm == row.bound == pytest.approx(ref.rms(PARAMS["w"]))
+
+
+def test_diagnostics_work_under_jit():
+    _, state = step_once(mup.sso(0.1), PARAMS, {**PARAMS, "w": ref.gaussian(12, 48, seed=1)})
+    found = jax.jit(mup.diagnostics)(state)
+    assert (found["w"].u.shape, found["w"].v.shape) == ((12,), (48,))
+    assert abs(found["w"].residual) < 1e-3
+    assert found["scale"].u is None
+
+
+def test_describe_gives_reasons_and_the_models_duties():
+    shapes = {"embedding": (50, 16), "query/kernel": (16, 2, 8)}
+    params = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()}
+    table, warning, duties = mup.describe(params).split("\n\n")
+    assert [" ".join(line.split()) for line in table.splitlines()[1:]] == [
+        "embedding (50, 16) embedding 0 1 - 1->16 4 named as an embedding",
+        "query/kernel (16, 2, 8) hidden 0 1,2 - 16->16 1 named as a query, key or value: (D, H, K)",
+    ]
+    assert "seems to have no head" in warning
+    assert all(word in duties for word in ("1 / head size", "tied", "sqrt(width)", "1 / layers"))
