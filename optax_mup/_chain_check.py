@@ -160,7 +160,7 @@ def check_chain(tx: optax.GradientTransformation, params: Any, *, layout: Layout
 
     It finds a wrong sign, a constraint in the wrong place, and a constraint whose learning rate is
     not the chain's at step 0, 1, 10, … or 100,000. Rates are compared on hidden matrices, after
-    momentum, `scale_by_msign` or Adam. The result says what was checked. It takes about twenty
+    momentum, `scale_by_msign` or Adam. The result says what was checked. It takes about thirty
     updates and changes nothing, so the model at a small width serves best.
 
     Example:
@@ -178,10 +178,13 @@ def check_chain(tx: optax.GradientTransformation, params: Any, *, layout: Layout
     prober = _Prober(tx, params)
     _refuse_multi_steps(prober.start)
 
+    # A constraint that comes too early also sees the wrong sign, so order is checked first.
+    for step in _STEPS:
+        _check_order(prober.run(probe, 1, _at_step(prober.start, step)))
+
     links, compared, gain = {}, False, None
     for step in _STEPS:
         up, down = (prober.run(probe, times, _at_step(prober.start, step)) for times in (1, -1))
-        _check_order(up)
         links |= {passage.link: None for passages in up.passages.values() for passage in passages}
         for leaf in leaves:
             # The difference leaves out what does not depend on the gradient, such as weight decay.
@@ -189,8 +192,8 @@ def check_chain(tx: optax.GradientTransformation, params: Any, *, layout: Layout
             moved, gradient = (up.step(path) - down.step(path)) / 2, _wide(probe[path])
             if np.vdot(moved, gradient) > 0:
                 raise ValueError(
-                    f"The sign is wrong: the chain moves {path!r} up its gradient. It needs exactly "
-                    "one `optax.scale_by_learning_rate`, with a positive rate, before any "
+                    f"The sign is wrong: the chain moves {path!r} up its gradient. It needs "
+                    "exactly one `optax.scale_by_learning_rate`, with a positive rate, before any "
                     "constraint. Ready optimizers such as `optax.sgd` already hold one."
                 )
             if leaf.hidden and any(p.rate is not None for p in up.passages.get(path, [])):

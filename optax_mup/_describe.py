@@ -18,6 +18,12 @@ For muP the model itself must do these, since no optimizer can:
 - Do not multiply the embedding by sqrt(width).
 - For transfer over depth, scale each residual branch by 1 / layers."""
 
+_NO_HEAD = (
+    "There is no head: if the model has an output layer, it is treated as a hidden matrix. That is "
+    "valid muP, but it caps the outputs' RMS at the radius times that of the layer's input. For "
+    "logits, give it `mup.Rule(role='head')`, or pass `mup.Layout(other_width=...)`."
+)
+
 
 def _distinct(values: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(values))
@@ -64,5 +70,7 @@ def describe(params: Any, *, layout: LayoutLike = None) -> str:
     flat = flatten(params)
     leaves = resolve(flat, as_layout(layout))
     warning = headless_warning(flat, leaves)
-    parts = [table(_HEADER, list(map(_row, leaves))), warning and f"Warning: {warning}"]
-    return Text("\n\n".join(filter(None, [*parts, _MODEL_DUTIES])))
+    roles = {leaf.role for leaf in leaves}
+    note = f"Warning: {warning}" if warning else "" if roles & {"head", "embedding"} else _NO_HEAD
+    parts = [table(_HEADER, list(map(_row, leaves))), note, _MODEL_DUTIES]
+    return Text("\n\n".join(filter(None, parts)))

@@ -12,7 +12,7 @@ KEY = jax.random.key(0)
 
 def test_initialize_draws_matrices_at_mup_size_and_keeps_the_rest():
     params = {name: np.ones((24, 96), np.float32) for name in ("w", "embedding", "head", "frozen")}
-    params |= {"scale": ref.gaussian(24), "bias": ref.gaussian(24)}
+    params |= {"scale": ref.gaussian(24), "bias": ref.gaussian(96)}
     params |= {"half": jnp.zeros((96, 24), jnp.bfloat16)}
     layout = {"frozen": mup.Rule(frozen=True), "head": mup.Rule(scale=4.0)}
     new = mup.initialize(KEY, params, radius=3.0, layout=layout)

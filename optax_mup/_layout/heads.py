@@ -79,12 +79,16 @@ def _numbered(path: str) -> tuple[str, int]:
 
 
 def _could_be_last(shapes: Shapes, matrices: Mapping[str, Reading], path: str) -> bool:
-    """Whether this is outside the model's blocks, and no later layer of its series exists."""
+    """Whether this is outside the model's blocks, and no later layer could read its output."""
     reading = matrices[path]
     stacked = len(reading.in_axes + reading.out_axes) < len(shapes.of[path])
     enclosing = names.scope(names.layer_of(path))
     if stacked or names.is_inner(path) or re.search(r"\d", enclosing):
         return False
+    # Numbers give the order of construction, in which `Dense(V)(Dense(D)(x))` has its head first.
+    inputs = {_fans(shapes, matrices, other)[0] for other in matrices}
+    if not shapes.masked and _fans(shapes, matrices, path)[1] not in inputs:
+        return True
     series, number = _numbered(path)
     weights = [*matrices, *(p for p in shapes.masked if shapes.kinds[p] == "kernel")]
     return not any(

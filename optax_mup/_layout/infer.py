@@ -157,7 +157,8 @@ def _read_attention(shapes: Shapes, own: OwnAxes, path: str) -> Reading | None:
         opened = any(names.is_qkv(p) and s[-2:] == shape[:2] for p, s in near.items())
         if len(shape) == 3 and (opened or shape[-1] == math.prod(shape[:2])):
             return closes
-    if shapes.widths(path, axes):
+    # With a fixed first axis it could as well be four experts from a width to four times that.
+    if shapes.widths(path, axes[:1]):
         both = (shapes.of[path], shapes.other[path])
         for reading in (opens, closes):
             if all(fan(s, reading.in_axes) == fan(s, reading.out_axes) for s in both):

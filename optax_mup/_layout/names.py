@@ -98,9 +98,13 @@ def is_dense(path: str) -> bool:
     return bool(layer & _DENSE) and not layer & {"general", "einsum", "conv"}
 
 
+def is_mlp(path: str) -> bool:
+    return bool(set(words(path)) & _MLP)
+
+
 def is_inner(path: str) -> bool:
     """Whether the layer is named as a part of attention or of an MLP, and so is no head."""
-    return is_qkv(path) or bool(set(words(path)) & (_MLP | _ATTENTION | {"lora"}))
+    return is_qkv(path) or is_mlp(path) or bool(set(words(path)) & (_ATTENTION | {"lora"}))
 
 
 def is_conv(path: str) -> bool:

@@ -15,8 +15,10 @@ _POSITIONS = (0, 1)
 def own_axes(shapes: Shapes) -> dict[str, Axes]:
     """Each parameter's axes without its stack axes."""
     axes = {path: tuple(range(len(shape))) for path, shape in shapes.of.items()}
-    for scope in sorted(shapes.by_scope, key=len):
-        paths = shapes.by_scope[scope]
+    # A leaf with no known name may be a whole stack by itself, with no module around it.
+    scopes = shapes.by_scope | {path: [path] for path in shapes.of if shapes.kinds[path] is None}
+    for scope in sorted(scopes, key=len):
+        paths = scopes[scope]
         while True:
             left = {path: sizes(shapes.of[path], axes[path]) for path in paths}
             position = next((p for p in _POSITIONS if _is_stack(shapes, scope, left, p)), None)
@@ -49,7 +51,9 @@ def _is_stack(shapes: Shapes, scope: str, left: dict[str, Shape], position: int)
         return False
     biases = [path for path in left if shapes.kernel_of.get(path) in left]
     if not all(
-        _fits(_without(left[shapes.kernel_of[bias]], position), _without(left[bias], position))
+        _fits_stacked(
+            _without(left[shapes.kernel_of[bias]], position), _without(left[bias], position)
+        )
         for bias in biases
     ):
         return False
@@ -68,6 +72,12 @@ def _fits(kernel: Shape, bias: Shape) -> bool:
     """Whether a layer without stack axes could have this kernel and this bias."""
     bias, kernel = squeezed(bias), squeezed(kernel)
     return kernel[len(kernel) - len(bias) :] == bias or (len(bias) == 1 and bias[0] in kernel)
+
+
+def _fits_stacked(kernel: Shape, bias: Shape) -> bool:
+    """`_fits`, but for any further stack axes in front, as of experts inside scanned layers."""
+    shared = len(bias) > 1 and kernel[0] == bias[0]
+    return _fits(kernel, bias) or (shared and _fits_stacked(kernel[1:], bias[1:]))
 
 
 def _needs_stack(
@@ -102,4 +112,8 @@ def _has_only_widths(shapes: Shapes, path: str, shape: Shape, position: int) -> 
     """Whether this is a matrix from width to width, with one fixed axis in front."""
     rank = len(shapes.of[path])
     between_widths = len(shapes.widths(path, (rank - 2, rank - 1))) == 2 if rank > 2 else False
-    return position == 0 and len(shape) == 3 and between_widths and not names.is_conv(path)
+    if position or len(shape) != 3 or not between_widths or names.is_conv(path):
+        return False
+    # So is attention's output, in a model that widens its heads instead of adding more.
+    closes = names.is_out(path) and any(map(names.is_qkv, shapes.neighbours(path)))
+    return not closes and (shape[0] * shape[1] != shape[2] or names.is_mlp(path))

@@ -1,0 +1,127 @@
+"""Configs, flags and data as people write them. Nothing here compiles."""
+
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from optax_mup._lab import config, data, entry, train
+
+CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*.toml"))
+TEXT = "Größe und Maß\n" * 100
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """Runs the command, and gives the one line with which it refuses before building a model."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(train, "Learner")
+
+    def run(*arguments):
+        assert entry.main(["train", *arguments]) == 1
+        assert not Path("runs").exists()
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
+
+
+def test_every_rule_has_a_commented_config():
+    assert {config.load(path, {}).rule for path in CONFIGS} == set(get_args(config.RuleName))
+    assert all(path.read_text().startswith("# ") for path in CONFIGS)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"learning_rat = 0.1", "unknown key 'learning_rat'. Did you mean `learning_rate`?"),
+        (b"[model]\nwidth = 64", "need no [section]"),
+        (b'steps = "ten"', "`steps` in c.toml is 'ten', but it should be a valid integer"),
+        (b"radius = nan", "`radius` in c.toml is nan"),
+        (b'rule = "adam"', "should be 'sso', 'muon_sphere'"),
+        (b"rule = sso", "not valid TOML"),
+        ("steps = 5".encode("utf-16"), "Save it as UTF-8"),
+        (b"width = 100", "multiple of `head_size`"),
+        (b"k = 4", "`k` has no effect on the rule sso"),
+        (b'rule = "pre_decay"\nlearning_rate = 2', "erases the weights"),
+    ],
+)
+def test_a_bad_config(refusal, content, message):
+    Path("c.toml").write_bytes(content)
+    assert message in refusal("c.toml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.toml", "cannot read the config absent.toml"),
+        ("--stpes 5", "Did you mean `steps`?"),
+        ("--steps 2.5", "`--steps` is '2.5'"),
+        ("--steps 0", "`steps` is 0"),
+        ("--data absent.txt", "cannot read the data absent.txt"),
+        ("--data .", "is empty"),
+    ],
+)
+def test_bad_flags(refusal, arguments, message):
+    assert message in refusal(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"short", "too short: it has 5 bytes"),
+        (TEXT.encode("utf-16"), "Save it as UTF-8"),
+        (TEXT.encode("cp1252"), "Save it as UTF-8"),
+    ],
+    ids=["empty", "short", "utf-16", "cp1252"],
+)
+def test_bad_data(refusal, content, message):
+    Path("d.txt").write_bytes(content)
+    assert message in refusal("--data", "d.txt")
+
+
+def test_data_past_the_limit_is_refused_unread(refusal):
+    with Path("d.txt").open("wb") as file:
+        file.truncate(data.MAX_BYTES + 1)
+    assert "the limit is 2 GiB" in refusal("--data", "d.txt")
+
+
+def test_an_existing_run_folder_is_kept(refusal):
+    Path("old").mkdir()
+    Path("old/config.toml").write_text("mine")
+    assert "never overwritten" in refusal("--out", "old")
+    assert [path.read_text() for path in Path("old").iterdir()] == ["mine"]
+
+
+def test_without_the_extra_the_command_says_what_to_install(refusal, monkeypatch):
+    monkeypatch.setattr(entry, "_TRAIN_EXTRA", ("no_such_package",))
+    assert 'pip install ".[train]"' in refusal()
+
+
+def test_files_saved_on_windows_read_as_clean_ones(tmp_path):
+    def saved(name, text):
+        (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+        return tmp_path / name
+
+    loaded = config.load(saved("c.toml", "steps = 7\nradius = 3\n"), {"steps": 9})
+    assert (loaded.steps, loaded.radius) == (9, 3.0)
+    assert data.load(str(saved("d.txt", TEXT)), 8).tokens.tobytes() == TEXT.encode()
+
+
+def test_a_folder_gives_its_visible_text_in_order(tmp_path):
+    files = {"b/c.md": b"2" * 90, "a.txt": b"1" * 90, ".git/x": b"3", "d.png": b"\x89PNG\0"}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    corpus = data.load(str(tmp_path), 8)
+    assert corpus.tokens.tobytes() == b"1" * 90 + b"2" * 90
+    assert corpus.skipped == (tmp_path / "d.png",)
+
+
+def test_validation_text_is_never_trained_on():
+    corpus = data.Corpus(np.arange(200), 200)
+    seen = np.concatenate([corpus.batch(0, step, 64, 8) for step in range(50)])
+    assert (seen.min(), seen.max()) == (0, 179)
+    assert set(corpus.validation(4, 8).ravel()) == set(range(180, 200))
