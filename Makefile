@@ -8,7 +8,7 @@ train: $(VENV)/has-train
 	$(VENV)/bin/optax-mup train $(ARGS)
 
 test: $(VENV)/has-dev
-	$(VENV)/bin/python -m pytest -n 2 $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .

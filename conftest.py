@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 
 # The suite's time goes into compiling small programs, and unoptimised code compiles several times
-# faster. Subprocesses that stand for a user's own run drop these flags.
+# faster. `.ci/run` trains without these flags.
 flags = ["--xla_backend_optimization_level=0"]
 if importlib.metadata.version("jaxlib").startswith(("0.7.", "0.8.", "0.9.", "0.10.")):
     flags.append("--xla_cpu_use_fusion_emitters=false")

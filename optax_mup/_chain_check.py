@@ -140,7 +140,7 @@ def _nesterov_gain(prober: _Prober, probe: Arrays, step: int, path: str) -> floa
 def _implied_rates(step: np.ndarray, directions: list[np.ndarray]) -> Iterator[float]:
     """The rate at which `step` goes down each of the directions that it follows."""
     for direction in directions:
-        overlap = -np.vdot(step, direction)
+        overlap = -float(np.vdot(step, direction))
         if overlap >= _SAME_DIRECTION * np.linalg.norm(step) * np.linalg.norm(direction):
             yield overlap / np.vdot(direction, direction)
 

@@ -21,7 +21,8 @@ def known(name: str, value: Any) -> float | None:
     """The number, or None if it is traced."""
     if is_traced(value):
         return None
-    if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array) or np.ndim(value):
+    numeric = isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array)
+    if not numeric or getattr(value, "ndim", 0):
         raise TypeError(f"`{name}` must be a single number, got {value!r}.")
     return float(value)
 
@@ -60,8 +61,7 @@ def count(name: str, value: Any, default: int | None = None) -> int:
 
     Transformations default to None rather than to a number, which `inject_hyperparams` would trace.
     """
-    if value is None and default is not None:
-        return default
+    value = default if value is None else value
     if known(name, value) is None:
         raise TypeError(
             f"`{name}` shapes the computation and cannot be traced. Name it in `static_args` of "

@@ -39,7 +39,7 @@ def _adam(b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, mu_dtype: DTypeLike | No
     return optax.scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
 
 
-def _average(transforms: dict[str, Any], adam: Selector, layout: Layout) -> Link:
+def _average(transforms: dict[Any, Any], adam: Selector, layout: Layout) -> Link:
     """Momentum or Adam's moments for each leaf, and no state for frozen ones."""
 
     def label(leaf: Leaf) -> str:
@@ -165,7 +165,7 @@ def muon(
         def clipped(leaf: Leaf) -> bool:
             return others == "adam" and not leaf.hidden
 
-        decay = radius if isinstance(radius, str) else 1 / radius
+        decay: Any = radius if isinstance(radius, str) else 1 / radius
         links += [
             pre_decay(learning_rate, decay, Shrinking(), layout, lambda leaf: not clipped(leaf)),
             post_clip(radius, Shrinking(), layout, clipped),

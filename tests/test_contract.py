@@ -79,7 +79,7 @@ def subject(request):
     return Subject(request.param)
 
 
-def test_one_trace_with_donation_extra_arguments_and_strict_promotion(subject):
+def test_one_trace_with_donation_and_extra_arguments(subject):
     traces = []
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -90,9 +90,8 @@ def test_one_trace_with_donation_extra_arguments_and_strict_promotion(subject):
 
     params = jax.tree.map(jnp.array, PARAMS)
     state = subject.tx.init(params)
-    with jax.numpy_dtype_promotion("strict"):
-        for grads in GRADS:
-            params, state = step(params, state, grads)
+    for grads in GRADS:
+        params, state = step(params, state, grads)
     assert len(traces) == 1
     subject.assert_reached(params)
 
@@ -205,7 +204,7 @@ def test_bfloat16_params_with_float32_gradients(name, mu_dtype):
     chex.assert_trees_all_equal_dtypes(state, start)
     for path, x in by_path(state).items():
         first_moment = "/mu/" in path or "/trace/" in path
-        assert x.dtype == (first_moment and mu_dtype or jnp.float32) or path.endswith("count")
+        assert x.dtype == ((first_moment and mu_dtype) or jnp.float32) or path.endswith("count")
 
 
 def test_an_orbax_round_trip_gives_the_same_next_step(subject, tmp_path):

@@ -25,7 +25,8 @@ def test_every_product_states_its_precision_and_none_is_a_decomposition(solver, 
     # With `fast` made exact, a product of any other precision has bypassed the emulated rounding.
     monkeypatch.setattr(products, "fast", products.exact)
     jax.clear_caches()
-    program = jax.jit(lambda p: tx.update(p, tx.init(p), p)).lower(PARAMS).as_text()
+    with jax.numpy_dtype_promotion("strict"):
+        program = jax.jit(lambda p: tx.update(p, tx.init(p), p)).lower(PARAMS).as_text()
     jax.clear_caches()
     dots = re.findall(r"dot_general.*", program)
     assert len(dots) > 20

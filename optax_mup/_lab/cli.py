@@ -37,8 +37,9 @@ def _settings(given: argparse.Namespace) -> Config:
     overrides = {}
     for key, field in Config.model_fields.items():
         if (text := getattr(given, key)) is not None:
+            kind: Any = field.annotation
             try:
-                overrides[key] = pydantic.TypeAdapter(field.annotation).validate_strings(text)
+                overrides[key] = pydantic.TypeAdapter(kind).validate_strings(text)
             except pydantic.ValidationError as error:
                 raise config.wrong_value(f"`{_flag(key)}`", error) from None
     return config.load(given.config, overrides)

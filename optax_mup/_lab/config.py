@@ -38,40 +38,58 @@ class Config(pydantic.BaseModel):
     )
 
     data: str | None = Field(
-        None, min_length=1, description="a text file or folder; without it, Python's own source"
+        default=None,
+        min_length=1,
+        description="a text file or folder; without it, Python's own source",
     )
     out: str | None = Field(
-        None, min_length=1, description="the run folder; without it, a new one under runs/"
+        default=None, min_length=1, description="the run folder; without it, a new one under runs/"
     )
-    steps: int = Field(600, ge=1, le=10**9, description="training steps")
-    seed: int = Field(0, ge=0, lt=2**31, description="of the weights and the order of batches")
-    batch_size: int = Field(16, ge=1, description="sequences in a step")
-    context: int = Field(64, ge=1, description="tokens in a sequence")
-    log_every: int = Field(20, ge=1, description="steps between two records of loss and norms")
+    steps: int = Field(default=600, ge=1, le=10**9, description="training steps")
+    seed: int = Field(
+        default=0, ge=0, lt=2**31, description="of the weights and the order of batches"
+    )
+    batch_size: int = Field(default=16, ge=1, description="sequences in a step")
+    context: int = Field(default=64, ge=1, description="tokens in a sequence")
+    log_every: int = Field(
+        default=20, ge=1, description="steps between two records of loss and norms"
+    )
 
-    width: int = Field(128, ge=2, description="features of the residual stream")
-    layers: int = Field(2, ge=1, description="transformer blocks")
-    head_size: int = Field(32, ge=2, multiple_of=2, description="features of an attention head")
+    width: int = Field(default=128, ge=2, description="features of the residual stream")
+    layers: int = Field(default=2, ge=1, description="transformer blocks")
+    head_size: int = Field(
+        default=32, ge=2, multiple_of=2, description="features of an attention head"
+    )
 
-    rule: RuleName = Field("sso", description="the optimizer, and how it bounds the weights")
-    learning_rate: float = Field(0.05, gt=0, description="the peak of the schedule")
-    warmup: float = Field(0.05, ge=0, le=1, description="share of the steps that raise the rate")
-    cooldown: float = Field(0.5, ge=0, le=1, description="share of the steps that lower it to 0")
+    rule: RuleName = Field(
+        default="sso", description="the optimizer, and how it bounds the weights"
+    )
+    learning_rate: float = Field(default=0.05, gt=0, description="the peak of the schedule")
+    warmup: float = Field(
+        default=0.05, ge=0, le=1, description="share of the steps that raise the rate"
+    )
+    cooldown: float = Field(
+        default=0.5, ge=0, le=1, description="share of the steps that lower it to 0"
+    )
     radius: float = Field(
-        _LIBRARY["radius"], gt=0, description="the initial norm and the bound, in units"
+        default=_LIBRARY["radius"], gt=0, description="the initial norm and the bound, in units"
     )
-    split_heads: bool = Field(False, description="treat each head's query, key and value apart")
-    momentum: float = Field(_LIBRARY["momentum"], ge=0, lt=1, description="of the gradients")
+    split_heads: bool = Field(
+        default=False, description="treat each head's query, key and value apart"
+    )
+    momentum: float = Field(
+        default=_LIBRARY["momentum"], ge=0, lt=1, description="of the gradients"
+    )
     others: Literal["adam", "steepest"] = Field(
-        _LIBRARY["others"], description="the step of the embedding, the head and the gains"
+        default=_LIBRARY["others"], description="the step of the embedding, the head and the gains"
     )
-    solver: Literal["subspace", "bisection"] = Field("subspace", description="of sso")
+    solver: Literal["subspace", "bisection"] = Field(default="subspace", description="of sso")
     method: Literal["matmul", "svd", "two_msign", "top_k", "top_1_repeated", "rms"] = Field(
-        "matmul", description="of post_clip and pre_decay"
+        default="matmul", description="of post_clip and pre_decay"
     )
-    k: int = Field(1, ge=1, description="singular values that the top-k methods treat")
+    k: int = Field(default=1, ge=1, description="singular values that the top-k methods treat")
     norm: Literal["spectral", "rms"] = Field(
-        "spectral", description="of renormalize and reparametrize"
+        default="spectral", description="of renormalize and reparametrize"
     )
 
     def idle_keys(self) -> set[str]:

@@ -1,9 +1,11 @@
 """Turns a config's rule into an optimizer, as a user of the library would."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.typing import ArrayLike
 
 import optax_mup as mup
@@ -17,7 +19,7 @@ def layout(config: Config) -> dict[str, mup.Rule]:
     return {f"{name}/kernel": mup.Rule(split_out="heads") for name in split}
 
 
-def schedule(config: Config, peak: ArrayLike) -> optax.Schedule:
+def schedule(config: Config, peak: ArrayLike) -> Callable[[Any], Array]:
     """A linear rise, a plateau and a linear fall. No step has a rate of 0."""
     rise, fall = (max(share * config.steps, 1) for share in (config.warmup, config.cooldown))
 

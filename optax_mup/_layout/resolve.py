@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from optax_mup._layout import heads, infer, modules, names, stacks
 from optax_mup._layout.leaf import DEFAULT_SCALES, Axes, Leaf
 from optax_mup._layout.reading import Reading, Shape, Shapes, Unclear, fan, sizes
-from optax_mup._layout.rules import Layout, Rule, Split, given, match_rules
+from optax_mup._layout.rules import Layout, Rule, Split, match_rules, merge
 from optax_mup._layout.trees import Flat, flatten
 
 
@@ -128,7 +128,7 @@ def _apply(path: str, shape: Shape, reading: Reading | Unclear, rule: Rule) -> R
         elif len(shape) == 2:
             in_axes, out_axes = (0,), (1,)
         elif isinstance(reading, Unclear) and reading.rule.in_axes is not None:
-            return reading._replace(rule=Rule(**given(reading.rule) | {"role": role}))
+            return reading._replace(rule=merge(reading.rule, Rule(role)))
     wrong = (role == "bias" and in_axes) or (not vector and not (in_axes and out_axes))
     if wrong or len(set(in_axes + out_axes)) < len(in_axes + out_axes):
         needs = "`out_axes` alone" if role == "bias" else "distinct `in_axes` and `out_axes`"

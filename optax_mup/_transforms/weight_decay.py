@@ -25,7 +25,7 @@ def add_weight_decay(
     """Adds `λW`. If decay is `alone` in bounding the weights, a rule's radius is 1 / λ."""
     off = _checks.rate("weight_decay", weight_decay) == 0
 
-    def init(_: optax.Params) -> optax.ScaleByScheduleState:
+    def init(params: optax.Params) -> optax.ScaleByScheduleState:
         return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
     def update(

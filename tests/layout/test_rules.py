@@ -47,7 +47,7 @@ def test_another_width_tells_unnamed_tables_heads_and_stacks():
 
 def test_a_pattern_that_matches_nothing_suggests_near_paths():
     params = {"blocks": [{"mlp": {name: blank(kernel=(4, 4)) for name in ("up", "down")}}]}
-    with pytest.raises(ValueError, match="matches no parameter.* are 'blocks/0/mlp/down/kernel'"):
+    with pytest.raises(ValueError, match=r"matches no parameter.* are 'blocks/0/mlp/down/kernel'"):
         mup.sso(0.1, layout={"dwon/kernel": mup.Rule(frozen=True)}).init(params)
 
 
