@@ -17,5 +17,5 @@ lint: $(VENV)/has-dev
 
 $(VENV)/has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" $(PINS)
 	touch $@

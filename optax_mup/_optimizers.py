@@ -49,7 +49,7 @@ def _average(transforms: dict[Any, Any], adam: Selector, layout: Layout) -> Link
         flat = flatten(tree)
         return flat.mirror({leaf.path: label(leaf) for leaf in resolve(flat, layout)})
 
-    return optax.partition(transforms | {"frozen": optax.identity()}, labels)
+    return optax.partition({**transforms, "frozen": optax.identity()}, labels)
 
 
 def _in_working_precision(*links: Any) -> Link:

@@ -1,5 +1,6 @@
 """Runs the Python blocks of each page in order. A block that does not fit a test is fenced `py`."""
 
+import json
 import re
 from pathlib import Path
 
@@ -8,16 +9,24 @@ import pytest
 import optax_mup as mup
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("notebooks/*.ipynb")),
+]
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    text = page.read_text(encoding="utf-8")
+    if page.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    return re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run_and_keep_their_bounds(page):
-    names = {}
+    names = {"__name__": __name__}
     exec("\n".join(blocks(page)), names)
     report = mup.norm_report(names["params"], names["state"], layout=names.get("layout"))
     assert 0.9 < report.worst <= 1.01
