@@ -107,7 +107,7 @@ def accuracy(name: str, program: Program, grads: Any) -> str:
     if name.endswith("muon"):
         pairs = zip(_first_layer(grads), _first_layer(program.updates), strict=True)
         descents = [
-            -np.vdot(g, step) / np.linalg.norm(g, "nuc") / np.linalg.norm(step, 2)
+            -float(np.vdot(g, step)) / np.linalg.norm(g, "nuc") / np.linalg.norm(step, 2)
             for g, step in pairs
         ]
         return f"descent {min(descents):.3f}"

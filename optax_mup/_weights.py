@@ -9,8 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
-from optax_mup._layout.batching import Fields, Job, Kernel, run_jobs
+from optax_mup._layout.batching import Job, run_jobs
+from optax_mup._layout.kernels import Kernel
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
+from optax_mup._layout.pieces import Fields
 from optax_mup._layout.resolve import resolve, resolve_at_init
 from optax_mup._layout.rules import LayoutLike, as_layout
 from optax_mup._layout.trees import flatten, replace_in_model
@@ -122,7 +124,11 @@ def reparametrize(
             kernel = _to_rms if rms else _to_spectral_norm if leaf.hidden else _blocks_within
             bound = (radius if leaf.radius is None else leaf.radius) * norms.unit(leaf, rms)
             jobs.append(
-                Job(Kernel(kernel), leaf, {"weight": flat.arrays[leaf.path], "bound": bound})
+                Job(
+                    Kernel(kernel, entrywise=rms),
+                    leaf,
+                    {"weight": flat.arrays[leaf.path], "bound": bound},
+                )
             )
     seen = {p: new["weight"].astype(flat.arrays[p].dtype) for p, new in run_jobs(jobs).items()}
     return replace_in_model(params, flat, seen)

@@ -13,7 +13,7 @@ MANTISSA_BITS = {"tpu": 7, "gpu": 10}
 
 @pytest.fixture(params=["cpu", "tpu", "gpu"])
 def rounding(request, monkeypatch):
-    """Rounds the operands of the library's default-precision products as an accelerator does."""
+    """Takes an accelerator's code path, and rounds default-precision products as it does."""
     if request.param == "cpu":
         yield request.param
         return
@@ -23,6 +23,7 @@ def rounding(request, monkeypatch):
         return products.exact(*(lax.reduce_precision(x, 8, bits) for x in (a, b)))
 
     monkeypatch.setattr(products, "fast", rounded)
+    monkeypatch.setattr(products, "by_platform", lambda x, cpu, other: other(x))
     jax.clear_caches()
     yield request.param
     jax.clear_caches()

@@ -1,7 +1,7 @@
 """What a parameter is to the optimizer: a stack of block-diagonal matrices, and their units."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 Role = Literal["hidden", "embedding", "head", "gain", "bias"]
@@ -53,6 +53,11 @@ class Leaf:
     @property
     def hidden(self) -> bool:
         return self.role == "hidden"
+
+    @property
+    def form(self) -> "Leaf":
+        """The leaf without its name and numbers, so that leaves which can be stacked are equal."""
+        return replace(self, path="", scale=1.0, radius=None, lr_multiplier=1.0, step_scaling="mup")
 
     @property
     def trained(self) -> bool:

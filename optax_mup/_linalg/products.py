@@ -2,12 +2,21 @@
 
 An unqualified float32 product rounds its operands to bfloat16 on a TPU and to TF32 on a GPU, so
 every product in the library is either `fast` or `exact`. Call them through the module
-(`products.fast`): the tests emulate accelerators by replacing that attribute.
+(`products.fast`): the tests emulate accelerators by replacing `fast` and `by_platform`.
 """
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
+
+Result = TypeVar("Result")
+
+# Below this side, copying the blocks of a symmetric product takes longer than the product saved.
+BLOCKED_SIDE = 512
+_BLOCKS = 4
 
 
 def fast(a: Array, b: Array) -> Array:
@@ -18,6 +27,22 @@ def fast(a: Array, b: Array) -> Array:
 def exact(a: Array, b: Array) -> Array:
     """`a @ b` at the operands' full precision on every device."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def by_platform(
+    x: Array, cpu: Callable[[Array], Result], other: Callable[[Array], Result]
+) -> Result:
+    """Chooses when the program is lowered, so that one trace is right for every platform."""
+    return lax.platform_dependent(x, cpu=cpu, default=other)
+
+
+def symmetric(a: Array, b: Array) -> Array:
+    """`a @ b.T` at full precision, where that is known to be symmetric. It is tuned for CPUs."""
+    if len(a) < BLOCKED_SIDE:
+        return exact(a, b.T)
+    left, right, span = jnp.array_split(a, _BLOCKS), jnp.array_split(b, _BLOCKS), range(_BLOCKS)
+    upper = {(i, j): exact(left[i], right[j].T) for i in span for j in span[i:]}
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in span] for i in span])
 
 
 def working_dtype(dtype: DTypeLike) -> jnp.dtype:

@@ -1,6 +1,7 @@
 """The largest singular values of a tall or square matrix, with their vectors."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -66,13 +67,23 @@ def top_triplet(
 
 def gram_powers(w: Float[Array, "m n"]) -> list[Float[Array, "n n"]]:
     """`A, A², A⁴ … A³²` for `A = WᵀW`, each at an arbitrary positive scale."""
+
+    def powers(square: Callable[[Array, int], Array], x: Array) -> list[Array]:
+        found = [square(x.T, 0)]
+        for i in range(_SQUARINGS):
+            # No entry of a positive semidefinite matrix exceeds the largest on its diagonal.
+            peak = jnp.max(jnp.diagonal(found[-1]))
+            found.append(square(products.divide(found[-1], peak), i + 1))
+        return found
+
+    def whole(x: Array, i: int) -> Array:
+        return (products.exact if i <= _EXACT_SQUARINGS else products.fast)(x, x.T)
+
     x, _ = products.rescale(w)
-    powers = [products.exact(x.T, x)]
-    for i in range(_SQUARINGS):
-        matmul = products.exact if i < _EXACT_SQUARINGS else products.fast
-        power, _ = products.rescale(powers[-1])
-        powers.append(matmul(power, power))
-    return powers
+    if w.shape[1] < products.BLOCKED_SIDE:
+        return powers(whole, x)
+    blocked = functools.partial(powers, lambda x, _: products.symmetric(x, x))
+    return products.by_platform(x, blocked, functools.partial(powers, whole))
 
 
 def powered_top_vector(power: Array, warm: Array, seed: Array | int, estimator: Estimator) -> Array:

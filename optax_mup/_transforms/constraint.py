@@ -9,8 +9,10 @@ import optax
 from jax import Array
 
 from optax_mup._checks import Radius
-from optax_mup._layout.batching import Fields, Job, Kernel, run_jobs
+from optax_mup._layout.batching import Job, run_jobs
+from optax_mup._layout.kernels import Kernel
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
+from optax_mup._layout.pieces import Fields
 from optax_mup._layout.resolve import resolve, resolve_at_init
 from optax_mup._layout.rules import Layout
 from optax_mup._layout.trees import flatten

@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_mup._layout.batching import Fields, Job, Kernel, per_piece, run_jobs
+from optax_mup._layout.batching import Job, run_jobs
+from optax_mup._layout.kernels import Kernel
 from optax_mup._layout.leaf import Leaf
+from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.trees import Flat
 from optax_mup._linalg import blocks, top
 
@@ -43,7 +45,7 @@ def measure(
 
     def kernel(leaf: Leaf) -> Kernel:
         if in_rms(leaf):
-            return Kernel(_rms)
+            return Kernel(_rms, entrywise=True)
         return Kernel(_spectral, (k,)) if leaf.hidden else Kernel(_largest_block)
 
     return run_jobs(

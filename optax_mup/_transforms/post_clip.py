@@ -7,8 +7,8 @@ from jax import Array
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._layout.batching import Fields
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
+from optax_mup._layout.pieces import Fields
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._linalg import blocks, clip
 from optax_mup._linalg.krylov import Estimator

@@ -7,8 +7,8 @@ import optax
 from jax import Array
 
 from optax_mup import _checks
-from optax_mup._layout.batching import Fields, per_piece
 from optax_mup._layout.leaf import Leaf
+from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._linalg import blocks, products, shrink
 from optax_mup._linalg.krylov import Estimator

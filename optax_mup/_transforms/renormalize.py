@@ -7,8 +7,9 @@ from jax import Array
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._layout.batching import Fields, Kernel
+from optax_mup._layout.kernels import Kernel
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
+from optax_mup._layout.pieces import Fields
 from optax_mup._layout.rules import LayoutLike, as_layout
 from optax_mup._linalg import blocks, clip, products, top
 from optax_mup._linalg.krylov import Estimator
@@ -65,7 +66,7 @@ def renormalize(
     _checks.choice("norm", norm, get_args(Norm))
     _checks.choice("estimator", estimator, get_args(Estimator))
     rms = norm == "rms"
-    hidden = Kernel(_retract_rms) if rms else Kernel(retract, (estimator,))
+    hidden = Kernel(_retract_rms, entrywise=True) if rms else Kernel(retract, (estimator,))
 
     def numbers(leaf: Leaf, state: Fields, _: Array) -> dict[str, Any]:
         return {"bound": radius_bound(radius, leaf, state, rms and leaf.hidden)}

@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple, get_args
 from jax import Array
 
 from optax_mup import _checks
-from optax_mup._layout.batching import Fields, Kernel
+from optax_mup._layout.kernels import Kernel
 from optax_mup._layout.leaf import Leaf
+from optax_mup._layout.pieces import Fields
 from optax_mup._linalg import shrink
 from optax_mup._linalg.krylov import Estimator
 from optax_mup._linalg.msign import DEFAULT_STEPS
@@ -41,7 +42,7 @@ class Shrinking(NamedTuple):
         rms: Callable[..., Fields],
     ) -> Callable[[Leaf], Kernel]:
         if self.rms:
-            return lambda _: Kernel(rms)
+            return lambda _: Kernel(rms, entrywise=True)
         return lambda leaf: Kernel(matrix, (self,)) if leaf.hidden else Kernel(blocks)
 
     def warm(self, v: Array) -> Array:

@@ -7,8 +7,10 @@ from jax import Array
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._layout.batching import Fields, Job, Kernel, per_piece
+from optax_mup._layout.batching import Job
+from optax_mup._layout.kernels import Kernel
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
+from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._linalg import blocks
 from optax_mup._linalg.krylov import Estimator

@@ -7,8 +7,10 @@ import optax
 from jax import Array
 
 from optax_mup import _checks
-from optax_mup._layout.batching import Fields, Job, Kernel, per_piece, run_jobs
+from optax_mup._layout.batching import Job, run_jobs
+from optax_mup._layout.kernels import Kernel
 from optax_mup._layout.leaf import Leaf
+from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.resolve import resolve, resolve_at_init
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._layout.trees import flatten
