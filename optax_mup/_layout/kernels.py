@@ -5,7 +5,7 @@ leaves. `pieces` says what a kernel takes and returns.
 """
 
 import collections
-import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from optax_mup._layout.pieces import MATRICES, Fields
 # cache, and an accelerator with few, large launches.
 _CPU_CHUNK = 2**21
 _ACCELERATOR_CHUNK = 2**28
+# From this many entries, wide matrices get a loop of their own and do not join the tall ones.
+_DEAR_TO_TRANSPOSE = 2**17
 
 
 class Kernel(NamedTuple):
@@ -30,6 +32,8 @@ class Kernel(NamedTuple):
     options: tuple[Any, ...] = ()
     # It only sums and scales, which works as well on a sharded matrix as on a whole one.
     entrywise: bool = False
+    # It takes wide matrices too, so none has to be transposed for it.
+    either_way: bool = False
 
 
 def _in_chunks(function: Callable[[Fields], Fields], batch: Fields) -> Fields:
@@ -57,7 +61,7 @@ def _in_chunks(function: Callable[[Fields], Fields], batch: Fields) -> Fields:
 
 
 def _run_together(
-    function: Callable[..., Fields], members: Sequence[tuple[bool, Fields]], chunked: bool
+    kernel: Kernel, shared: Fields, members: Sequence[tuple[bool, Fields]], chunked: bool
 ) -> list[Fields]:
     """Each member is a batch, and whether its matrices must be transposed for the kernel."""
 
@@ -67,12 +71,13 @@ def _run_together(
     # Transposing one chunk at a time is far cheaper, but needs members that all face one way.
     late = all(flipped for flipped, _ in members)
 
-    def kernel(fields: Fields) -> Fields:
-        return turned(function(**turned(fields, late)), late)
+    def function(fields: Fields) -> Fields:
+        turn = late and not kernel.either_way
+        return turned(kernel.function(*kernel.options, **turned(fields, turn), **shared), turn)
 
     batches = [turned(batch, flipped != late) for flipped, batch in members]
     batch = jax.tree.map(lambda *x: jnp.concatenate(x), *batches)
-    found = _in_chunks(kernel, batch) if chunked else jax.vmap(kernel)(batch)
+    found = _in_chunks(function, batch) if chunked else jax.vmap(function)(batch)
     results, start = [], 0
     for flipped, batch in members:
         stop = start + len(next(iter(batch.values())))
@@ -93,12 +98,15 @@ def run_kernels(
                 (name, x.dtype, x.shape[:0:-1] if run.flipped and name in MATRICES else x.shape[1:])
                 for name, x in sorted(batch.items())
             )
-            groups[kernel, signature, local or (index,)][index, position] = (run.flipped, batch)
+            facing = run.flipped and math.prod(run.shape) >= _DEAR_TO_TRANSPOSE
+            group = (kernel, signature, facing, None if local else index)
+            groups[group][index, position] = (run.flipped, batch)
 
     found = {}
-    for (kernel, _, _), members in groups.items():
-        function = functools.partial(kernel.function, *kernel.options, **shared)
-        found |= zip(members, _run_together(function, [*members.values()], local), strict=True)
+    for (kernel, *_), members in groups.items():
+        found |= zip(
+            members, _run_together(kernel, shared, [*members.values()], local), strict=True
+        )
 
     results = []
     for index, ((_, leaf), stack) in enumerate(zip(plan, stacks, strict=True)):

@@ -14,10 +14,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 Result = TypeVar("Result")
 
-# Below this side, copying the blocks of a symmetric product takes longer than the product saved.
-BLOCKED_SIDE = 512
-_BLOCKS = 4
-
 
 def fast(a: Array, b: Array) -> Array:
     """`a @ b` at the device's native precision, for iterations that correct their own errors."""
@@ -34,15 +30,6 @@ def by_platform(
 ) -> Result:
     """Chooses when the program is lowered, so that one trace is right for every platform."""
     return lax.platform_dependent(x, cpu=cpu, default=other)
-
-
-def symmetric(a: Array, b: Array) -> Array:
-    """`a @ b.T` at full precision, where that is known to be symmetric. It is tuned for CPUs."""
-    if len(a) < BLOCKED_SIDE:
-        return exact(a, b.T)
-    left, right, span = jnp.array_split(a, _BLOCKS), jnp.array_split(b, _BLOCKS), range(_BLOCKS)
-    upper = {(i, j): exact(left[i], right[j].T) for i in span for j in span[i:]}
-    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in span] for i in span])
 
 
 def working_dtype(dtype: DTypeLike) -> jnp.dtype:

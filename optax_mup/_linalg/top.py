@@ -1,7 +1,6 @@
 """The largest singular values of a tall or square matrix, with their vectors."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
-from optax_mup._linalg import krylov, products
+from optax_mup._linalg import krylov, products, symmetric
 from optax_mup._linalg.krylov import Estimator
 
 STEPS = 32
@@ -65,25 +64,32 @@ def top_triplet(
     return triplet_from(w, krylov.top_eigenvector(gram, warm, seed, steps, estimator))
 
 
+def _whole_powers(x: Array) -> list[Array]:
+    powers = [products.exact(x.T, x)]
+    for i in range(_SQUARINGS):
+        matmul = products.exact if i < _EXACT_SQUARINGS else products.fast
+        power, _ = products.rescale(powers[-1])
+        powers.append(matmul(power, power))
+    return powers
+
+
+def _blocked_powers(x: Array) -> list[Array]:
+    rows, powers = symmetric.split(x.T if x.shape[0] == x.shape[1] else x), []
+    for _ in range(1 + _SQUARINGS):
+        power = symmetric.product(rows, rows)
+        # No entry of a positive semidefinite matrix exceeds the largest on its diagonal.
+        peak = jnp.max(jnp.concatenate([jnp.diagonal(power[i, i]) for i in range(len(rows))]))
+        rows = symmetric.rows({at: products.divide(block, peak) for at, block in power.items()})
+        powers.append(jnp.concatenate(rows))
+    return powers
+
+
 def gram_powers(w: Float[Array, "m n"]) -> list[Float[Array, "n n"]]:
     """`A, A², A⁴ … A³²` for `A = WᵀW`, each at an arbitrary positive scale."""
-
-    def powers(square: Callable[[Array, int], Array], x: Array) -> list[Array]:
-        found = [square(x.T, 0)]
-        for i in range(_SQUARINGS):
-            # No entry of a positive semidefinite matrix exceeds the largest on its diagonal.
-            peak = jnp.max(jnp.diagonal(found[-1]))
-            found.append(square(products.divide(found[-1], peak), i + 1))
-        return found
-
-    def whole(x: Array, i: int) -> Array:
-        return (products.exact if i <= _EXACT_SQUARINGS else products.fast)(x, x.T)
-
     x, _ = products.rescale(w)
-    if w.shape[1] < products.BLOCKED_SIDE:
-        return powers(whole, x)
-    blocked = functools.partial(powers, lambda x, _: products.symmetric(x, x))
-    return products.by_platform(x, blocked, functools.partial(powers, whole))
+    if w.shape[1] < symmetric.BLOCKED_SIDE:
+        return _whole_powers(x)
+    return products.by_platform(x, _blocked_powers, _whole_powers)
 
 
 def powered_top_vector(power: Array, warm: Array, seed: Array | int, estimator: Estimator) -> Array:

@@ -29,7 +29,9 @@ def _sign_blocks(update: Array, length: Array, **_: Array) -> Fields:
 
 def steepest_job(leaf: Leaf, direction: Array, rate: Any, ns_steps: int) -> Job:
     """The job that takes `direction` to its sign, `rate` units long."""
-    kernel = Kernel(_sign_matrix, (ns_steps,)) if leaf.hidden else Kernel(_sign_blocks)
+    kernel = (
+        Kernel(_sign_matrix, (ns_steps,), either_way=True) if leaf.hidden else Kernel(_sign_blocks)
+    )
     return Job(kernel, leaf, {"update": direction, "length": rate * per_piece(leaf, "step")})
 
 
