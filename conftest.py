@@ -9,5 +9,6 @@ flags = ["--xla_backend_optimization_level=0"]
 if importlib.metadata.version("jaxlib").startswith(("0.7.", "0.8.", "0.9.", "0.10.")):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # OpenBLAS threads spin while they wait, which starves the other test worker.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

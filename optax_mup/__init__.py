@@ -6,6 +6,7 @@ from optax_mup._describe import describe
 from optax_mup._layout.rules import Layout, Rule
 from optax_mup._optimizers import adamw, hyperball, muon, muon_sphere, sso
 from optax_mup._report import diagnostics, norm_report
+from optax_mup._state_shardings import state_shardings
 from optax_mup._transforms.post_clip import spectral_post_clip
 from optax_mup._transforms.pre_decay import spectral_pre_decay
 from optax_mup._transforms.renormalize import renormalize
@@ -34,4 +35,5 @@ __all__ = [
     "spectral_pre_decay",
     "spectral_sphere_retract",
     "sso",
+    "state_shardings",
 ]

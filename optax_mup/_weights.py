@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
@@ -55,6 +56,17 @@ def _is_drawn(leaf: Leaf) -> bool:
     return leaf.trained and bool(leaf.in_axes) and leaf.radius != "initial"
 
 
+def _placement(x: Any) -> Any:
+    """The sharding that a user chose for an array or a shape, if any."""
+    if _checks.is_traced(x) or not getattr(x, "committed", True):
+        return None
+    sharding = getattr(x, "sharding", None)
+    # `eval_shape` gives an abstract mesh, which stands for the one that is set.
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+        return None if jax.sharding.get_abstract_mesh().empty else sharding.spec
+    return sharding
+
+
 def initialize(
     key: Array, params: Params, *, radius: ArrayLike = DEFAULT_RADIUS, layout: LayoutLike = None
 ) -> Params:
@@ -75,25 +87,26 @@ def initialize(
     leaves = list(filter(_is_drawn, resolve_at_init(flat, as_layout(layout))))
     old = {leaf.path: flat.arrays[leaf.path] for leaf in leaves}
 
-    def draw(key: Array, radius: Array) -> dict[str, Array]:
+    def draw(key: Array, path: str) -> Array:
+        # Keyed by path, so that adding a layer leaves the draws of the others alone.
+        own_key, x = jax.random.fold_in(key, zlib.crc32(path.encode())), old[path]
+        noise = jax.random.normal(own_key, x.shape, products.working_dtype(x.dtype))
+        # Inside a user's `jit`, this is what gives the noise the parameter's sharding.
+        return noise + jnp.zeros_like(x) if _checks.is_traced(x) else noise
+
+    def resize(noise: dict[str, Array], radius: Array) -> dict[str, Array]:
         jobs = []
         for leaf in leaves:
-            # Keyed by path, so that adding a layer leaves the draws of the others alone.
-            own_key = jax.random.fold_in(key, zlib.crc32(leaf.path.encode()))
-            noise = jax.random.normal(
-                own_key, leaf.shape, products.working_dtype(old[leaf.path].dtype)
-            )
             size = radius if leaf.radius is None else leaf.radius
             size = size if leaf.hidden else jnp.minimum(size, 1)
-            fields = {"weight": noise, "bound": size * norms.unit(leaf, rms=False)}
+            fields = {"weight": noise[leaf.path], "bound": size * norms.unit(leaf, rms=False)}
             jobs.append(Job(Kernel(_to_spectral_norm if leaf.hidden else _blocks_to), leaf, fields))
         return {p: new["weight"].astype(old[p].dtype) for p, new in run_jobs(jobs).items()}
 
-    placed = {
-        path: x.sharding if not _checks.is_traced(x) and getattr(x, "committed", False) else None
-        for path, x in old.items()
-    }
-    return replace_in_model(params, flat, jax.jit(draw, out_shardings=placed)(key, radius))
+    # In two programs, so that `resize` finds the noise on the mesh, and no device holds all of it.
+    placed = {path: _placement(x) for path, x in old.items()}
+    noise = jax.jit(lambda key: {p: draw(key, p) for p in old}, out_shardings=placed)(key)
+    return replace_in_model(params, flat, jax.jit(resize, out_shardings=placed)(noise, radius))
 
 
 def reparametrize(

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +29,8 @@ RuleName = Literal[
 
 _LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
 _TOP_K = ("top_k", "top_1_repeated")
+# These say where one launch runs, and nothing of what it computes.
+LAUNCH_KEYS = ("out", "coordinator", "processes", "process_id")
 
 
 class Config(pydantic.BaseModel):
@@ -92,6 +95,27 @@ class Config(pydantic.BaseModel):
         default="spectral", description="of renormalize and reparametrize"
     )
 
+    mesh_data: int = Field(
+        default=1, ge=-1, description="devices that split the batch; -1 for all that are left"
+    )
+    mesh_fsdp: int = Field(
+        default=1, ge=-1, description="devices that split the batch and the weights; or -1"
+    )
+    mesh_tensor: int = Field(
+        default=1, ge=-1, description="devices that split the heads and the MLP; or -1"
+    )
+    distributed: bool = Field(
+        default=False, description="join the other processes of a TPU pod, Slurm or MPI job"
+    )
+    coordinator: str | None = Field(
+        default=None, description="host:port of process 0, to join processes started by hand"
+    )
+    processes: int | None = Field(default=None, ge=1, description="how many join the coordinator")
+    process_id: int | None = Field(default=None, ge=0, description="which of them this is, from 0")
+
+    def mesh_sizes(self) -> dict[str, int]:
+        return {"data": self.mesh_data, "fsdp": self.mesh_fsdp, "tensor": self.mesh_tensor}
+
     def idle_keys(self) -> set[str]:
         """The keys that this rule and method do not read."""
         shrinks = self.rule in ("post_clip", "pre_decay")
@@ -120,6 +144,27 @@ class Config(pydantic.BaseModel):
         for key in sorted(self.idle_keys() & self.model_fields_set):
             method = f" with the method {self.method}" if "method" not in self.idle_keys() else ""
             raise UserError(f"`{key}` has no effect on the rule {self.rule}{method}. Remove it.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _can_launch(self) -> Self:
+        sizes = list(self.mesh_sizes().values())
+        if 0 in sizes or sizes.count(-1) > 1:
+            raise UserError(
+                f"`mesh_data`, `mesh_fsdp` and `mesh_tensor` are {sizes}. Make each at least 1, "
+                "except that one may be -1."
+            )
+        if self.coordinator is None and self.processes is None and self.process_id is None:
+            return self
+        if self.coordinator is None or self.processes is None or self.process_id is None:
+            raise UserError("`coordinator`, `processes` and `process_id` go together. Give all.")
+        if not re.fullmatch(r"[^/\s]+:\d{1,5}", self.coordinator):
+            raise UserError(f"`coordinator` is {self.coordinator!r}. Write it as host:port.")
+        if self.process_id >= self.processes:
+            raise UserError(
+                f"`process_id` ({self.process_id}) must be less than `processes` "
+                f"({self.processes}). Count from 0."
+            )
         return self
 
 

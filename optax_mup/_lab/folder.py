@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import tomli_w
 
-from optax_mup._lab.config import Config
+from optax_mup._lab import plots
+from optax_mup._lab.config import LAUNCH_KEYS, Config
 from optax_mup._lab.errors import UserError
 
 FORMAT = 1
@@ -45,19 +46,37 @@ def _finite(value: Any) -> Any:
     )
 
 
-class RunFolder:
-    def __init__(self, config: Config) -> None:
-        self.path = _new_folder(config)
+class Log:
+    """A run's records in memory, which is all that the processes after the first keep."""
+
+    def __init__(self) -> None:
+        self.place = "the run folder of process 0"
         self.records: list[Record] = []
-        # Without `out`, the folder can be moved and its config run again.
-        resolved = config.model_dump(exclude={"out", *config.idle_keys()}, exclude_none=True)
+
+    def append(self, record: Record) -> None:
+        self.records.append(record)
+
+    def report(self, **outcome: Any) -> None:
+        """Notes how the run stands."""
+
+    def plot(self, title: str) -> None:
+        """Draws the records so far."""
+
+
+class RunFolder(Log):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.path = _new_folder(config)
+        self.place = str(self.path)
+        # Without the launch's keys, the folder can be moved and its config run again.
+        resolved = config.model_dump(exclude={*LAUNCH_KEYS, *config.idle_keys()}, exclude_none=True)
         if config.data is not None:
             resolved["data"] = str(Path(config.data).expanduser().absolute())
         (self.path / "config.toml").write_text(tomli_w.dumps(resolved), encoding="utf-8")
         self.report(status="running")
 
     def append(self, record: Record) -> None:
-        self.records.append(record)
+        super().append(record)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             print(json.dumps(_finite(record)), file=file)
 
@@ -66,3 +85,7 @@ class RunFolder:
         run = {"format": FORMAT, "versions": versions, "device": jax.devices()[0].device_kind}
         text = json.dumps(_finite(run | outcome), indent=2)
         (self.path / "run.json").write_text(f"{text}\n", encoding="utf-8")
+
+    def plot(self, title: str) -> None:
+        if self.records:
+            plots.plot_run(self.records, title, self.path / "plot.png")

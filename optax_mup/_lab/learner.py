@@ -8,9 +8,10 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import optax_mup as mup
-from optax_mup._lab import rules
+from optax_mup._lab import placement, rules
 from optax_mup._lab.config import Config
 from optax_mup._lab.model import Transformer
 
@@ -19,7 +20,7 @@ def blank_model(config: Config, vocabulary: int) -> tuple[Any, Any]:
     """The model's graph, and parameters whose matrices are yet to be drawn."""
     graph, shapes = nnx.split(nnx.eval_shape(lambda: Transformer(config, vocabulary, nnx.Rngs(0))))
     # `initialize` keeps the gains as they are, and these are the model's only other parameters.
-    return graph, jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes)
+    return graph, jax.tree.map(lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape), shapes)
 
 
 @functools.partial(jax.jit, static_argnames="graph")
@@ -28,9 +29,6 @@ def loss(graph: Any, params: Any, tokens: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-@functools.partial(
-    jax.jit, static_argnames=("graph", "config"), donate_argnames=("params", "opt_state")
-)
 def _step(
     graph: Any, config: Config, peak: float, params: Any, opt_state: Any, tokens: Array
 ) -> tuple[Array, Any, Any]:
@@ -40,30 +38,37 @@ def _step(
 
 
 class Learner:
-    def __init__(self, config: Config, vocabulary: int) -> None:
-        self.config = config
+    def __init__(self, config: Config, vocabulary: int, mesh: Mesh) -> None:
+        self.config, self._mesh = config, mesh
         # Runs that differ only in these share one compiled step.
         self._program = config.model_copy(
             update={"learning_rate": 1.0, "seed": 0, "out": None, "data": None}
         )
         self._graph, blank = blank_model(config, vocabulary)
-        key, layout = jax.random.key(config.seed), rules.layout(config)
-        self.params = jax.device_put(
-            mup.initialize(key, blank, radius=config.radius, layout=layout)
+        key, blank = jax.random.key(config.seed), placement.put_params(blank, mesh)
+        self.params = mup.initialize(key, blank, radius=config.radius, layout=rules.layout(config))
+        tx = rules.optimizer(config, config.learning_rate)
+        placed = jax.tree.map(lambda x: x.sharding, blank), mup.state_shardings(tx, blank)
+        self.opt_state = jax.jit(tx.init, out_shardings=placed[1])(self.params)
+        self._step = jax.jit(
+            _step,
+            static_argnames=("graph", "config"),
+            donate_argnames=("params", "opt_state"),
+            out_shardings=(NamedSharding(mesh, PartitionSpec()), *placed),
         )
-        self.opt_state = jax.jit(rules.optimizer(config, config.learning_rate).init)(self.params)
 
     def step(self, tokens: np.ndarray) -> Array:
         """Trains on one batch, and returns its loss without waiting for it."""
-        peak = self.config.learning_rate
-        value, self.params, self.opt_state = _step(
-            self._graph, self._program, peak, self.params, self.opt_state, tokens
+        peak, batch = self.config.learning_rate, placement.put_batch(tokens, self._mesh)
+        value, self.params, self.opt_state = self._step(
+            self._graph, self._program, peak, self.params, self.opt_state, batch
         )
         return value
 
     def evaluate(self, batches: np.ndarray) -> float:
         params = rules.seen(self.config, self.params)
-        return float(np.mean([loss(self._graph, params, tokens) for tokens in batches]))
+        placed = (placement.put_batch(tokens, self._mesh) for tokens in batches)
+        return float(np.mean([float(loss(self._graph, params, batch)) for batch in placed]))
 
     def norms(self) -> Any:
         """The norm report. A rule with no bound of its own is set against the radius."""

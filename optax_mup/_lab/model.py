@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from optax_mup._lab.config import Config
+from optax_mup._lab.placement import by_sequence
 
 _ROTARY_BASE = 10_000.0
 # muP scales attention logits by Θ(1 / head size). The constant makes that the usual
@@ -68,7 +69,7 @@ class Transformer(nnx.Module):
         self.head = nnx.Linear(config.width, vocabulary, use_bias=False, rngs=rngs)
 
     def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocabulary"]:
-        x = self.embed(tokens)
+        x = by_sequence(self.embed(tokens))
         for block in self.blocks:
-            x = block(x)
+            x = by_sequence(block(x))
         return self.head(self.final_norm(x))

@@ -3,9 +3,11 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from optax_mup._lab import config, entry, learner, rules
+from tests.helpers import by_path
 from tests.lab.test_input import CONFIGS
 
 TINY = "--width 16 --head-size 8 --layers 1 --context 16 --batch-size 8 --log-every 10"
@@ -67,4 +69,4 @@ def test_each_config_gives_a_step_that_fits_the_model(path):
     _, params = learner.blank_model(settings, 256)
     tx = rules.optimizer(settings, settings.learning_rate)
     updates, _ = jax.eval_shape(lambda p: tx.update(rules.seen(settings, p), tx.init(p), p), params)
-    assert jax.tree.map(lambda x: x.shape, updates) == jax.tree.map(lambda x: x.shape, params)
+    assert jax.tree.map(np.shape, by_path(updates)) == jax.tree.map(np.shape, by_path(params))

@@ -1,0 +1,65 @@
+"""Joins the processes of a run, and makes them start or stop together."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from optax_mup._lab.config import LAUNCH_KEYS, Config
+from optax_mup._lab.errors import UserError
+
+
+def join(config: Config) -> None:
+    if config.coordinator is not None:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.processes,
+            config.process_id,
+            cluster_detection_method="deactivate",
+        )
+    elif config.distributed:
+        try:
+            jax.distributed.initialize()
+        except ValueError:
+            raise UserError(
+                "`distributed` is set, but JAX found no TPU pod, Slurm or MPI job around this "
+                "process. Give `--coordinator`, `--processes` and `--process-id`, or "
+                "`--distributed false` for one machine."
+            ) from None
+
+
+def leads() -> bool:
+    """Whether this is the one process that prints and writes."""
+    return jax.process_index() == 0
+
+
+def _from_each(number: int) -> np.ndarray:
+    own = np.array([number], np.uint32)
+    return process_allgather(own, tiled=True) if jax.process_count() > 1 else own
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Bad input on one process ends them all, which would otherwise wait for it."""
+    try:
+        yield
+    except UserError:
+        _from_each(1)
+        raise
+    if (failed := _from_each(0)).any():
+        raise UserError(f"process {failed.argmax()} could not start. Its own message says why.")
+
+
+def require_same_run(config: Config, tokens: np.ndarray) -> None:
+    """Each process draws the whole batch and keeps its share, so all need the same text."""
+    settings = config.model_dump_json(exclude={"data", *LAUNCH_KEYS}).encode()
+    for name, content in (("settings", settings), ("text", tokens.data)):
+        sums = _from_each(zlib.crc32(content))
+        if (differs := sums != sums[0]).any():
+            raise UserError(
+                f"processes 0 and {differs.argmax()} differ in their {name}. Give every process "
+                "the same config, flags and `--data`."
+            )
