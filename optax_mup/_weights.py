@@ -92,7 +92,7 @@ def initialize(
         own_key, x = jax.random.fold_in(key, zlib.crc32(path.encode())), old[path]
         noise = jax.random.normal(own_key, x.shape, products.working_dtype(x.dtype))
         # Inside a user's `jit`, this is what gives the noise the parameter's sharding.
-        return noise + jnp.zeros_like(x) if _checks.is_traced(x) else noise
+        return jnp.where(False, x, noise) if _checks.is_traced(x) else noise
 
     def resize(noise: dict[str, Array], radius: Array) -> dict[str, Array]:
         jobs = []

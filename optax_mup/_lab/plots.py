@@ -3,16 +3,15 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from optax_mup._lab.folder import Record
-
 _LAYER_STYLES = ("-", "--", "-.", ":")
 
 
-def _plot_loss(axes: Axes, records: Sequence[Record]) -> None:
+def _plot_loss(axes: Axes, records: Sequence[dict[str, Any]]) -> None:
     for key, label, style in (("loss", "training", "-"), ("validation_loss", "validation", "o")):
         held = [record for record in records if key in record]
         axes.plot([r["step"] for r in held], [r[key] for r in held], style, label=label)
@@ -20,7 +19,9 @@ def _plot_loss(axes: Axes, records: Sequence[Record]) -> None:
     axes.legend()
 
 
-def _plot_norms(axes: Axes, records: Sequence[Record], paths: Sequence[str], title: str) -> None:
+def _plot_norms(
+    axes: Axes, records: Sequence[dict[str, Any]], paths: Sequence[str], title: str
+) -> None:
     """One colour for each kind of parameter, and one dash pattern for each layer."""
     steps, colours = [record["step"] for record in records], {}
     for path in paths:
@@ -37,7 +38,7 @@ def _plot_norms(axes: Axes, records: Sequence[Record], paths: Sequence[str], tit
     axes.legend(fontsize="small", ncols=2, title="dash pattern: layer", title_fontsize="small")
 
 
-def plot_run(records: Sequence[Record], rule: str, path: Path) -> None:
+def plot_run(records: Sequence[dict[str, Any]], rule: str, path: Path) -> None:
     figure = Figure(figsize=(14, 4.2), layout="constrained")
     loss, hidden, others = figure.subplots(1, 3)
     paths = list(records[0]["norms"])

@@ -72,7 +72,10 @@ def _bisection(m: Array, u: Array, v: Array, warm: Array, ns_steps: int) -> tupl
         low, high = jnp.where(h < 0, trial, search.low), jnp.where(h < 0, search.high, trial)
         onward = trial - jnp.sign(h) * search.stride
         following = jnp.where(jnp.isfinite(high - low), (low + high) / 2, onward)
-        found = Tangent(direction, trial, h)
+        # An accelerator's rounding can keep `h` above the tolerance, so that the cap ends the
+        # search. The last probe is then not always the closest.
+        keep = functools.partial(jnp.where, jnp.abs(search.found.residual) < jnp.abs(h))
+        found = jax.tree.map(keep, search.found, Tangent(direction, trial, h))
         return _Search(found, following, low, high, 2 * search.stride, search.msigns + 1)
 
     centre, width = _root_range(m, u, v)
@@ -109,6 +112,19 @@ def _solve_small(m: Array, u: Array, v: Array) -> tuple[Array, Array]:
     return blend.direction, blend.multiplier
 
 
+def _polish(gram: Array) -> Array:
+    """The right factor that takes the singular values near 1 to 1, given the Gram matrix.
+
+    msign leaves a ripple of 1%, and real momentum has most of its descent in a few directions, so
+    it pays to remove it there. The power leaves small values alone: raising them along directions
+    that are not quite singular vectors would raise the norm.
+    """
+    identity, near_one = jnp.eye(len(gram), dtype=gram.dtype), gram
+    for _ in range(5):
+        near_one = products.exact(near_one, near_one)
+    return identity + products.exact(identity - gram, near_one) / 2
+
+
 def _subspace(m: Array, u: Array, v: Array, ns_steps: int) -> tuple[Array, Array]:
     """Corrects `Φ = msign(M)` within the few directions on which `λΘ` acts most.
 
@@ -117,25 +133,26 @@ def _subspace(m: Array, u: Array, v: Array, ns_steps: int) -> tuple[Array, Array
     norm 1 therefore keeps that bound, and the best tangent `C` is a small problem.
     """
     sign = msign(m, ns_steps)
-    pulled = products.exact(u, sign)
     basis, images = krylov.krylov_basis(
         lambda x: products.exact(products.exact(m, x), sign),
-        jnp.stack([v, pulled]),
+        jnp.stack([v, products.exact(u, sign)]),
         min(_SUBSPACE_SIZE, len(v) + 1),
     )
+    rippled = products.exact(sign, basis.T)
+    polish = _polish(products.exact(rippled.T, rippled))
+    reached = products.exact(rippled, polish)
+    pulled = products.exact(u, reached)
     unreached = 1 - jnp.sum(pulled * pulled) / _SIGN_NORM**2
-    extra = (u - products.exact(sign, pulled) / _SIGN_NORM**2) / jnp.sqrt(
+    extra = (u - products.exact(reached, pulled) / _SIGN_NORM**2) / jnp.sqrt(
         jnp.maximum(unreached, 1e-3)
     )
 
-    extra_row = products.exact(basis, products.exact(extra, m))
-    small = jnp.concatenate([products.exact(basis, images.T), extra_row[None]])
-    small_u = jnp.append(products.exact(basis, pulled), jnp.sum(extra * u))
-    small_v = products.exact(basis, v)
+    rows = products.exact(polish, products.exact(basis, images.T))
+    small = jnp.concatenate([rows, products.exact(basis, products.exact(extra, m))[None]])
+    small_u, small_v = jnp.append(pulled, jnp.sum(extra * u)), products.exact(basis, v)
     core, multiplier = _solve_small(small, products.normalize(small_u), products.normalize(small_v))
 
-    inside = products.exact(basis.T, core[:-1]) - basis.T
-    correction = products.exact(sign, inside) + jnp.outer(extra, core[-1])
+    correction = products.exact(reached, core[:-1]) + jnp.outer(extra, core[-1]) - rippled
     return sign + products.exact(correction, basis), products.divide(
         multiplier, products.length(small_u)
     )

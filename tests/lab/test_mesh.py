@@ -10,7 +10,7 @@ import pytest
 from optax_mup._lab import entry
 from tests.lab.test_train import TINY, metrics
 
-RUN = f"train {TINY} --steps 10 --log-every 2"
+RUN = f"train {TINY} --steps 10 --log-every 2 --data text.txt"
 
 
 def in_two_processes(flags, second=""):
@@ -42,6 +42,7 @@ def in_two_processes(flags, second=""):
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
