@@ -85,11 +85,11 @@ def run_jobs(jobs: Sequence[Job], **shared: Array) -> dict[str, Fields]:
     mesh = sharding.mesh_of(job.fields[name] for job, name in matrices)
     results = {}
     for whole in (False, True):
+        turn = None
         for wave in _waves([j for j in jobs if _is_whole(j.kernel, j.leaf) == whole], mesh):
             plan = tuple(map(_described, wave))
-            found = run_wave(
-                plan, whole, mesh, [[job.fields for job in stack] for stack in wave], shared
-            )
+            inputs = [[job.fields for job in stack] for stack in wave]
+            found, turn = run_wave(plan, whole, mesh, inputs, shared, turn)
             for stack, each in zip(wave, found, strict=True):
                 results |= zip((job.leaf.path for job in stack), each, strict=True)
     return results

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 import optax_mup as mup
+from optax_mup._layout import batching
 from tests.sharding import models
 from tests.sharding.counts import counts
 from tests.sharding.models import KINDS, LAYOUTS, RULES
@@ -62,3 +63,19 @@ def test_every_link_lowers_for_accelerators(kind):
         assert f"num_partitions = {256 if kind else 1} " in text
         assert "dot_general" in text
         assert "lapack" not in text
+
+
+def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
+    monkeypatch.setattr(batching, "WAVE_BYTES", 2**20)
+    tx, alone = mup.muon(0.1, layout=RULES), models.mesh_of("auto", (1, 1))
+    tree = models.shapes(alone, "replicated", 120, width=128)
+    temporary = models.compiled_update(tx, tree).memory_analysis().temp_size_in_bytes
+    assert temporary < 8 * batching.WAVE_BYTES < optax.tree.size(tree)  # of four bytes each
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", KINDS)
+def test_waves_repeat_no_work(kind, monkeypatch):
+    whole = total_flops(False)
+    monkeypatch.setattr(batching, "WAVE_BYTES", 2**13)
+    assert 8 * measured(models.mesh_of(kind), "2d", scanned=False)["flops"] <= 1.15 * whole
