@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: train test lint
+PLATFORM ?= cuda
+EXTRA ?= cuda12
+
+.PHONY: train test lint gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
@@ -14,6 +17,15 @@ lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
+
+# Naming the platform makes a missing card an error, where JAX would fall back to the CPU.
+gpu:
+	JAX_PLATFORMS=$(PLATFORM),cpu $(MAKE) measure VENV=.venv-$(EXTRA) PINS="'jax[$(EXTRA)]'"
+
+# The benchmark runs even if a test fails, since time on an accelerator is dear.
+measure: $(VENV)/has-dev
+	$(VENV)/bin/python -m pytest tests/linalg tests/transforms; status=$$?; \
+	$(VENV)/bin/python benchmarks/speed.py $(ARGS) && exit $$status
 
 $(VENV)/has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
-from optax_mup._layout.trees import path_of
 
 _BATCH = PartitionSpec(("data", "fsdp"))
 # By the name of the module. Gains are replicated.
@@ -52,7 +51,8 @@ def _put(x: np.ndarray, mesh: Mesh, spec: PartitionSpec) -> Array:
 
 def put_params(params: Any, mesh: Mesh) -> Any:
     def put(keys: tuple[Any, ...], x: np.ndarray) -> Array:
-        module = path_of(keys).removesuffix("/value").split("/")[-2]
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        module = path.removesuffix("/value").split("/")[-2]
         return _put(x, mesh, _SPECS.get(module, PartitionSpec()))
 
     return jax.tree.map_with_path(put, params)
