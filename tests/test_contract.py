@@ -182,7 +182,7 @@ def test_train_state_with_partitioned_boxes(subject):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float64], ids=["bfloat16", "float64"])
 def test_other_dtypes(subject, dtype):
-    enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # Colab's JAX
+    enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # as on Colab
     with enable_x64(dtype == jnp.float64):
         params, grads = jax.tree.map(lambda x: jnp.asarray(x, dtype), (PARAMS, GRADS))
         start = jax.eval_shape(subject.tx.init, params)

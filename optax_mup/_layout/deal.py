@@ -67,7 +67,7 @@ class _Deal:
         ]
 
     def _padded(self, moves: Sequence[tuple[str, int]]) -> list[int]:
-        shares = (math.prod(map(self.mesh.shape.get, names)) for names in self._after(moves))
+        shares = (math.prod(self.mesh.shape[n] for n in names) for names in self._after(moves))
         return [a.length + -a.length % n for a, n in zip(self.axes, shares, strict=True)]
 
     def _cost(self, moves: Sequence[tuple[str, int]]) -> tuple[int, int]:
@@ -84,7 +84,7 @@ class _Deal:
         return pin(x, self.mesh, *spec, *[_ANY] * (x.ndim - len(spec)))
 
     def out(self, name: str, x: Array) -> Array:
-        widths = [(0, n - length) for n, length in zip(self._padded(self.moves), x.shape)]  # noqa: B905
+        widths = [(0, n - x.shape[i]) for i, n in enumerate(self._padded(self.moves))]
         x = jnp.pad(x, widths + [(0, 0)] * (x.ndim - len(widths)))
         if name not in MATRICES:
             return pin(x, self.mesh)

@@ -39,7 +39,7 @@ def pin(x: Array, mesh: AbstractMesh, *spec: Any) -> Array:
 
 def on_auto_axes(
     function: Callable[..., tuple[Any, Any]], mesh: AbstractMesh, models: Any
-) -> Callable[..., tuple[Any, Any]]:
+) -> Callable[..., Any]:
     """Frees `function` of Explicit axes. It returns a tree like `models`, and one to replicate."""
     if not mesh.explicit_axes:
         return function
