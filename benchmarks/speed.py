@@ -57,6 +57,10 @@ def gradients(params: Any) -> Any:
     return jax.tree.map(draw, keys, params)
 
 
+def entries(tree: Any) -> int:
+    return sum(x.size for x in jax.tree.leaves(tree))
+
+
 def seconds(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
@@ -75,7 +79,7 @@ class Program:
 
     def __init__(self, tx: optax.GradientTransformation, shapes: Any) -> None:
         self.tx, state = tx, jax.eval_shape(tx.init, shapes)
-        self.state_size = optax.tree.size(state) / optax.tree.size(shapes)
+        self.state_size = entries(state) / entries(shapes)
         # Otherwise a later optimizer would reuse the traces of an earlier one.
         jax.clear_caches()
         start = time.perf_counter()

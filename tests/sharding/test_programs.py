@@ -70,7 +70,7 @@ def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
     tx, alone = mup.muon(0.1, layout=RULES), models.mesh_of("auto", (1, 1))
     tree = models.shapes(alone, "replicated", 120, width=128)
     temporary = models.compiled_update(tx, tree).memory_analysis().temp_size_in_bytes
-    assert temporary < 8 * batching.WAVE_BYTES < optax.tree.size(tree)  # of four bytes each
+    assert temporary < 8 * batching.WAVE_BYTES < sum(x.size for x in jax.tree.leaves(tree))
 
 
 @eight_devices
