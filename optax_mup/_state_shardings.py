@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optax_mup._layout.trees import path_of
 from optax_mup._transforms.states import State
@@ -38,9 +38,12 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
         placed = {keys: given.get(keys) for keys in arrays}
     replicated = None
     for keys, sharding in placed.items():
-        if not isinstance(sharding, NamedSharding):
+        # `eval_shape` leaves an abstract mesh, on which no checkpoint can be restored.
+        if not isinstance(sharding, NamedSharding) or (
+            shardings is None and isinstance(sharding.mesh, AbstractMesh)
+        ):
             raise ValueError(
-                f"{path_of(keys)!r} has the sharding {sharding!r}, which names no mesh. Pass "
+                f"{path_of(keys)!r} has the sharding {sharding!r}, which names no devices. Pass "
                 "`shardings` with a `NamedSharding(mesh, spec)` for every parameter."
             )
         replicated = NamedSharding(sharding.mesh, PartitionSpec())

@@ -86,13 +86,20 @@ def initialize(
     flat = flatten(params)
     leaves = list(filter(_is_drawn, resolve_at_init(flat, as_layout(layout))))
     old = {leaf.path: flat.arrays[leaf.path] for leaf in leaves}
+    for path, x in flat.arrays.items():
+        if path not in old and isinstance(x, jax.ShapeDtypeStruct):
+            raise ValueError(
+                f"`initialize` keeps the values of {path!r}, but was given only its shape. Pass "
+                "the model's own parameters. To shard them from the start, make them and call "
+                "`initialize` inside one `jax.jit`."
+            )
 
     def draw(key: Array, path: str) -> Array:
         # Keyed by path, so that adding a layer leaves the draws of the others alone.
         own_key, x = jax.random.fold_in(key, zlib.crc32(path.encode())), old[path]
         noise = jax.random.normal(own_key, x.shape, products.working_dtype(x.dtype))
         # Inside a user's `jit`, this is what gives the noise the parameter's sharding.
-        return jnp.where(False, x, noise) if _checks.is_traced(x) else noise
+        return noise + jnp.where(False, x, 0) if _checks.is_traced(x) else noise
 
     def resize(noise: dict[str, Array], radius: Array) -> dict[str, Array]:
         jobs = []

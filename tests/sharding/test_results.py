@@ -82,6 +82,17 @@ def test_initialize_from_shapes_and_inside_jit(kind):
     again = jax.jit(lambda p: mup.initialize(key, p, layout=RULES))(params)
     chex.assert_trees_all_close(*jax.device_get((again, params)), atol=1e-5)
     assert_placed(shardings(params), shardings(tree), tree)
+    with jax.set_mesh(models.mesh_of(kind)):
+        again = jax.jit(lambda p: mup.initialize(key, p, layout=RULES))(params)
+    chex.assert_trees_all_close(*jax.device_get((again, params)), atol=1e-5)
+
+
+def test_shapes_that_say_too_little_are_refused():
+    tree = models.shapes(jax.sharding.AbstractMesh((4, 2), models.BOTH), "2d", 1, others=True)
+    with pytest.raises(ValueError, match="'head/bias', but was given only its shape"):
+        mup.initialize(jax.random.key(0), tree, layout=RULES)
+    with pytest.raises(ValueError, match="names no devices"):
+        mup.state_shardings(mup.sso(0.1, layout=RULES), tree)
 
 
 def test_state_shardings_see_through_wrappers():
