@@ -1,5 +1,6 @@
 """What the compiled programs do on each device. Nothing here is run."""
 
+import contextlib
 import functools
 
 import jax
@@ -57,9 +58,10 @@ def test_every_link_lowers_for_accelerators(kind):
     if kind is None:
         tree = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), tree)
     tx = optax.chain(models.every_link(), mup.hyperball(0.1, layout=RULES))
-    traced = jax.jit(lambda p, g: tx.update(g, tx.init(p), p)).trace(tree, tree)
-    for platform in ("tpu", "cuda"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    with jax.sharding.use_abstract_mesh(mesh) if kind else contextlib.nullcontext():
+        traced = jax.jit(lambda p, g: tx.update(g, tx.init(p), p)).trace(tree, tree)
+        texts = [traced.lower(lowering_platforms=(name,)).as_text() for name in ("tpu", "cuda")]
+    for text in texts:
         assert f"num_partitions = {256 if kind else 1} " in text
         assert "dot_general" in text
         assert "lapack" not in text
@@ -71,6 +73,17 @@ def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
     tree = models.shapes(alone, "replicated", 120, width=128)
     temporary = models.compiled_update(tx, tree).memory_analysis().temp_size_in_bytes
     assert temporary < 8 * batching.WAVE_BYTES < sum(x.size for x in jax.tree.leaves(tree))
+
+
+def test_a_bfloat16_momentum_halves_the_state():
+    tree = models.shapes(models.mesh_of("auto", (1, 1)), "replicated", 2, width=768)
+
+    def size(tree):
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    for mu_dtype, share in ((None, 1), (jax.numpy.bfloat16, 0.5)):
+        state = jax.eval_shape(mup.sso(0.1, mu_dtype=mu_dtype, layout=RULES).init, tree)
+        assert share < size(state) / size(tree) <= 1.02 * share
 
 
 @eight_devices
