@@ -1,6 +1,5 @@
 """What the compiled programs do on each device. Nothing here is run."""
 
-import contextlib
 import functools
 
 import jax
@@ -53,15 +52,16 @@ def test_collectives_grow_with_neither_leaves_nor_iterations(kind):
 
 @pytest.mark.parametrize("kind", [None, *KINDS])
 def test_every_link_lowers_for_accelerators(kind):
+    if kind == "explicit" and jax.__version_info__ < (0, 8):
+        pytest.skip("this JAX lowers nothing on an abstract mesh with Explicit axes")
     mesh = AbstractMesh((32, 8), models.BOTH, (KINDS[kind or "auto"],) * 2)
     tree = models.shapes(mesh, "2d", 24, scanned=True, width=2048, others=True)
     if kind is None:
         tree = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), tree)
     tx = optax.chain(models.every_link(), mup.hyperball(0.1, layout=RULES))
-    with jax.sharding.use_abstract_mesh(mesh) if kind else contextlib.nullcontext():
-        traced = jax.jit(lambda p, g: tx.update(g, tx.init(p), p)).trace(tree, tree)
-        texts = [traced.lower(lowering_platforms=(name,)).as_text() for name in ("tpu", "cuda")]
-    for text in texts:
+    traced = jax.jit(lambda p, g: tx.update(g, tx.init(p), p)).trace(tree, tree)
+    for platform in ("tpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert f"num_partitions = {256 if kind else 1} " in text
         assert "dot_general" in text
         assert "lapack" not in text
