@@ -18,6 +18,7 @@ import optax
 import optax_mup as mup
 from optax_mup._lab import data, learner, rules
 from optax_mup._lab.config import Config
+from optax_mup._lab.corpus import Corpus
 
 CONFIG = Config(steps=400)
 WORDS = 8192
@@ -38,16 +39,16 @@ class Run(NamedTuple):
         return {"head/kernel": mup.Rule(scale=self.head_scale or None)}
 
 
-def as_words(corpus: data.Corpus) -> data.Corpus:
+def as_words(corpus: Corpus) -> Corpus:
     """The same text over a large vocabulary, most of whose rows are rarely seen."""
     words = re.findall(rb"\w+|\s+|.", corpus.tokens.tobytes())
     common = collections.Counter(words).most_common(WORDS - 1)
     index = {word: i + 1 for i, (word, _) in enumerate(common)}
-    return data.Corpus(np.array([index.get(word, 0) for word in words]), WORDS)
+    return Corpus(np.array([index.get(word, 0) for word in words]), WORDS)
 
 
 def optimizer(run: Run) -> optax.GradientTransformation:
-    rate = rules.schedule(CONFIG, run.rate)
+    rate = rules.schedule(CONFIG.model_copy(update={"learning_rate": run.rate}))
     if run.optimizer == "adamw":
         return mup.adamw(rate, b1=run.momentum, layout=run.layout)
     given: dict[str, Any] = {"momentum": run.momentum, "others": run.others, "layout": run.layout}
@@ -65,7 +66,7 @@ def step(graph: Any, kind: tuple, numbers: tuple, params: Any, state: Any, token
     return optax.apply_updates(params, updates), state
 
 
-def validation_loss(corpus: data.Corpus, run: Run) -> float:
+def validation_loss(corpus: Corpus, run: Run) -> float:
     graph, params = learner.blank_model(CONFIG, corpus.vocabulary)
     params = mup.initialize(jax.random.key(run.seed), params, radius=run.radius, layout=run.layout)
     state, shape = jax.jit(optimizer(run).init)(params), (CONFIG.batch_size, CONFIG.context)

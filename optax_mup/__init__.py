@@ -2,6 +2,7 @@
 
 from optax_mup._arrays import mclip, msign
 from optax_mup._chain_check import check_chain
+from optax_mup._coord.check import coord_check
 from optax_mup._describe import describe
 from optax_mup._layout.rules import Layout, Rule
 from optax_mup._optimizers import adamw, hyperball, muon, muon_sphere, sso
@@ -19,6 +20,7 @@ __all__ = [
     "Rule",
     "adamw",
     "check_chain",
+    "coord_check",
     "describe",
     "diagnostics",
     "hyperball",

@@ -1,1 +1,1 @@
-"""The command line. It uses only the library's public API."""
+"""The command line. It trains and measures through the library's public API alone."""

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
+from numpy.typing import ArrayLike
 
 from optax_mup._lab.config import LAUNCH_KEYS, Config
+from optax_mup._lab.corpus import Corpus
 from optax_mup._lab.errors import UserError
 
 
@@ -36,9 +38,18 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
-def _from_each(number: int) -> np.ndarray:
-    own = np.array([number], np.uint32)
+def _from_each(numbers: ArrayLike) -> np.ndarray:
+    own = np.array([numbers], np.uint32)
     return process_allgather(own, tiled=True) if jax.process_count() > 1 else own
+
+
+def all_agree(holds: bool) -> bool:
+    return bool(_from_each(holds).all())
+
+
+def from_leader(text: str) -> str:
+    length = _from_each(len(text))[0]
+    return "".join(map(chr, _from_each([*map(ord, text.ljust(length)[:length])])[0]))
 
 
 @contextlib.contextmanager
@@ -53,11 +64,11 @@ def together() -> Iterator[None]:
         raise UserError(f"process {failed.argmax()} could not start. Its own message says why.")
 
 
-def require_same_run(config: Config, tokens: np.ndarray) -> None:
+def require_same_run(config: Config, corpus: Corpus) -> None:
     """Each process draws the whole batch and keeps its share, so all need the same text."""
-    settings = config.model_dump_json(exclude={"data", *LAUNCH_KEYS}).encode()
-    for name, content in (("settings", settings), ("text", tokens.data)):
-        sums = _from_each(zlib.crc32(content))
+    settings = config.model_dump_json(exclude={"data", "tokens", *LAUNCH_KEYS}).encode()
+    for name, own in (("settings", zlib.crc32(settings)), ("text", corpus.checksum)):
+        sums = _from_each(own)
         if (differs := sums != sums[0]).any():
             raise UserError(
                 f"processes 0 and {differs.argmax()} differ in their {name}. Give every process "

@@ -1,12 +1,8 @@
 """The trainer's settings: what they are, and what makes a set of them valid."""
 
-import difflib
 import inspect
 import re
-import tomllib
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -25,12 +21,21 @@ RuleName = Literal[
     "hyperball",
     "muon",
     "adamw",
+    "optax_adamw",
+    "optax_muon",
 ]
 
 _LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
 _TOP_K = ("top_k", "top_1_repeated")
 # These say where one launch runs, and nothing of what it computes.
 LAUNCH_KEYS = ("out", "coordinator", "processes", "process_id")
+# These change a run only by rounding or not at all, so it can resume with others.
+FREE_KEYS = (
+    *LAUNCH_KEYS,
+    *("distributed", "mesh_data", "mesh_fsdp", "mesh_tensor"),
+    *("accumulation_steps", "checkpoint_every", "log_every"),
+)
+ACTIVE_EXPERTS = 2
 
 
 class Config(pydantic.BaseModel):
@@ -45,6 +50,15 @@ class Config(pydantic.BaseModel):
         min_length=1,
         description="a text file or folder; without it, Python's own source",
     )
+    tokens: str | None = Field(
+        default=None,
+        min_length=1,
+        description="in place of data: a .bin file of uint16 tokens, or a folder with train.bin "
+        "and val.bin",
+    )
+    vocabulary: int | None = Field(
+        default=None, ge=2, le=2**16, description="of tokens; without it, the largest token plus 1"
+    )
     out: str | None = Field(
         default=None, min_length=1, description="the run folder; without it, a new one under runs/"
     )
@@ -53,15 +67,28 @@ class Config(pydantic.BaseModel):
         default=0, ge=0, lt=2**31, description="of the weights and the order of batches"
     )
     batch_size: int = Field(default=16, ge=1, description="sequences in a step")
+    accumulation_steps: int = Field(
+        default=1, ge=1, description="parts in which a batch is computed, to save memory"
+    )
     context: int = Field(default=64, ge=1, description="tokens in a sequence")
     log_every: int = Field(
         default=20, ge=1, description="steps between two records of loss and norms"
+    )
+    checkpoint_every: int = Field(
+        default=200, ge=0, description="steps between two checkpoints; 0 for none"
     )
 
     width: int = Field(default=128, ge=2, description="features of the residual stream")
     layers: int = Field(default=2, ge=1, description="transformer blocks")
     head_size: int = Field(
         default=32, ge=2, multiple_of=2, description="features of an attention head"
+    )
+    experts: int = Field(
+        default=0, ge=0, description="in place of each MLP, of which a token uses two; 0 for none"
+    )
+    scan_layers: bool = Field(default=False, description="stack the blocks, and compile only one")
+    compute_dtype: Literal["float32", "bfloat16"] = Field(
+        default="float32", description="of the model's products; the weights stay in float32"
     )
 
     rule: RuleName = Field(
@@ -116,11 +143,17 @@ class Config(pydantic.BaseModel):
     def mesh_sizes(self) -> dict[str, int]:
         return {"data": self.mesh_data, "fsdp": self.mesh_fsdp, "tensor": self.mesh_tensor}
 
+    @property
+    def baseline(self) -> bool:
+        """Whether the rule is Optax's own, on Flax's own initialisation."""
+        return self.rule.startswith("optax_")
+
     def idle_keys(self) -> set[str]:
         """The keys that this rule and method do not read."""
         shrinks = self.rule in ("post_clip", "pre_decay")
         read = {
-            "others": self.rule != "adamw",
+            "others": self.rule != "adamw" and not self.baseline,
+            "split_heads": not self.baseline,
             "solver": self.rule == "sso",
             "method": shrinks,
             "k": shrinks and self.method in _TOP_K,
@@ -134,6 +167,20 @@ class Config(pydantic.BaseModel):
             raise UserError(
                 f"`width` ({self.width}) must be a multiple of `head_size` ({self.head_size})."
             )
+        if self.batch_size % self.accumulation_steps:
+            raise UserError(
+                f"`batch_size` ({self.batch_size}) must be a multiple of `accumulation_steps` "
+                f"({self.accumulation_steps}), which cuts it into parts."
+            )
+        if 0 < self.experts <= ACTIVE_EXPERTS:
+            raise UserError(
+                f"`experts` is {self.experts}, which leaves a token no choice, since it uses "
+                f"{ACTIVE_EXPERTS}. Give more, or 0 for a plain MLP."
+            )
+        if self.data is not None and self.tokens is not None:
+            raise UserError("`data` and `tokens` both name the corpus. Remove one.")
+        if self.vocabulary is not None and self.tokens is None:
+            raise UserError("`vocabulary` needs `tokens`, since text is read as bytes. Remove it.")
         if self.warmup + self.cooldown > 1:
             raise UserError("`warmup` and `cooldown` add up to more than 1. Lower one of them.")
         if self.rule in ("pre_decay", "weight_decay") and self.learning_rate >= self.radius:
@@ -166,43 +213,3 @@ class Config(pydantic.BaseModel):
                 f"({self.processes}). Count from 0."
             )
         return self
-
-
-def unknown_key(key: str) -> str:
-    near = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
-    return f"Did you mean `{near[0]}`?" if near else "`optax-mup train --help` lists them."
-
-
-def wrong_value(name: str, error: pydantic.ValidationError) -> UserError:
-    first = error.errors()[0]
-    return UserError(f"{name} is {first['input']!r}, but it{first['msg'].removeprefix('Input')}.")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UserError(
-            f"cannot read the config {path}: {error.strerror}. Check the path."
-        ) from None
-    except UnicodeDecodeError:
-        raise UserError(f"the config {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"the config {path} is not valid TOML: {error}. Write lines such as steps = 100, with "
-            "text in straight quotes and Windows paths in single ones."
-        ) from None
-
-
-def load(path: Path | None, overrides: Mapping[str, Any]) -> Config:
-    """The file's settings, with `overrides` in place of its own."""
-    settings = _read(path) if path else {}
-    for key, value in settings.items():
-        if key not in Config.model_fields:
-            hint = "The keys need no [section]." if isinstance(value, dict) else unknown_key(key)
-            raise UserError(f"the config {path} has the unknown key {key!r}. {hint}")
-    try:
-        return Config.model_validate(settings | dict(overrides))
-    except pydantic.ValidationError as error:
-        key = error.errors()[0]["loc"][0]
-        raise wrong_value(f"`{key}`" if key in overrides else f"`{key}` in {path}", error) from None

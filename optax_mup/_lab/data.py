@@ -1,44 +1,15 @@
-"""Text as bytes, with its last tenth held out, in batches that depend only on seed and step."""
+"""Reads text as a corpus of bytes."""
 
 import os
 import sysconfig
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from optax_mup._lab.corpus import HELD_OUT_PARTS, Corpus
 from optax_mup._lab.errors import UserError
 
 MAX_BYTES = 2**31
-_HELD_OUT_PARTS = 10
-_VALIDATION_TOKENS = 2**15
-
-
-@dataclass(frozen=True)
-class Corpus:
-    tokens: np.ndarray
-    vocabulary: int
-    # Files of a folder that hold no UTF-8 text.
-    skipped: tuple[Path, ...] = ()
-
-    @property
-    def _cut(self) -> int:
-        return len(self.tokens) - len(self.tokens) // _HELD_OUT_PARTS
-
-    def _windows(self, starts: np.ndarray, context: int) -> np.ndarray:
-        return self.tokens[starts[..., None] + np.arange(context + 1)].astype(np.int32)
-
-    def batch(self, seed: int, step: int, size: int, context: int) -> np.ndarray:
-        """Training sequences, each with one more token as the last target."""
-        starts = np.random.default_rng([seed, step]).integers(self._cut - context, size=size)
-        return self._windows(starts, context)
-
-    def validation(self, size: int, context: int) -> np.ndarray:
-        """Batches that are spread evenly over the held-out part, and the same in every run."""
-        wanted = min(_VALIDATION_TOKENS, len(self.tokens) - self._cut)
-        batches = max(wanted // (size * context), 1)
-        starts = np.linspace(self._cut, len(self.tokens) - context - 1, batches * size)
-        return self._windows(starts.astype(np.int64).reshape(batches, size), context)
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -85,10 +56,12 @@ def load(data: str | None, context: int) -> Corpus:
     tokens = np.frombuffer("".join(filter(None, texts.values())).encode(), np.uint8)
     if not tokens.size:
         cause = "holds no UTF-8 text. Save it as UTF-8" if skipped else "is empty. Add text to it"
-        raise UserError(f"the data {source} {cause}, or give `--data` another file.")
-    if tokens.size < (least := _HELD_OUT_PARTS * (context + 1)):
+        binary = any(file.suffix == ".bin" for file in skipped)
+        other = "token files to `--tokens`" if binary else "`--data` another file"
+        raise UserError(f"the data {source} {cause}, or give {other}.")
+    if tokens.size < (least := HELD_OUT_PARTS * (context + 1)):
         raise UserError(
             f"the data {source} is too short: it has {tokens.size} bytes, and a `context` of "
             f"{context} needs {least}, since a tenth is held out. Add text, or lower `context`."
         )
-    return Corpus(tokens, 256, skipped)
+    return Corpus(tokens, 256, skipped=skipped)

@@ -4,45 +4,152 @@ import importlib.metadata
 import itertools
 import json
 import math
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import tomli_w
 
-from optax_mup._lab import plots
-from optax_mup._lab.config import LAUNCH_KEYS, Config
+from optax_mup._lab import plots, settings
+from optax_mup._lab.config import FREE_KEYS, LAUNCH_KEYS, Config
 from optax_mup._lab.errors import UserError
 
 FORMAT = 1
 Record = dict[str, Any]
+_SOURCES = ("data", "tokens")
 
 
-def _new_folder(config: Config) -> Path:
+def write(path: Path, text: str) -> None:
+    """Leaves either the old file or the new one, whenever the process is killed."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    os.replace(draft, path)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, and strict readers refuse Python's spelling of them."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent) + "\n"
+
+
+def from_json(text: str) -> Any:
+    """With NaN for the numbers that `to_json` left out."""
+    return json.loads(
+        text, object_hook=lambda row: {k: math.nan if v is None else v for k, v in row.items()}
+    )
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """Without the launch's keys, the folder can be moved and its config run again."""
+    values = config.model_dump(exclude={*LAUNCH_KEYS, *config.idle_keys()}, exclude_none=True)
+    return values | {
+        key: str(Path(values[key]).expanduser().absolute()) for key in _SOURCES if key in values
+    }
+
+
+def read_run(path: Path) -> Record:
+    """The contents of a folder's `run.json`, or nothing if no run has started there."""
+    file = path / "run.json"
+    if not file.is_file():
+        return {}
+    try:
+        run = from_json(file.read_text(encoding="utf-8"))
+        newer = run["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{file} is damaged, or not a run's. Give another `--out`.") from None
+    if newer:
+        raise UserError(
+            f"the run in {path} has format {run['format']}, and this release reads up to "
+            f"{FORMAT}. Upgrade optax-mup."
+        )
+    return run
+
+
+def read_records(path: Path) -> list[Record]:
+    file = path / "metrics.jsonl"
+    text = file.read_text(encoding="utf-8") if file.exists() else ""
+    try:
+        # What follows the last line end is a record that a kill cut short.
+        return [from_json(line) for line in text.split("\n")[:-1] if line]
+    except ValueError:
+        raise UserError(f"{file} is damaged. Restore it, or move it away.") from None
+
+
+def require_same(path: Path, given: Mapping[str, Any], checksum: int | None = None) -> None:
+    """Refuses settings, or a corpus, other than those with which the run in `path` started."""
+    if not (run := read_run(path)):
+        return
+    saved = run.get("settings") or settings.read(path / "config.toml")
+    saved = {key: field.default for key, field in Config.model_fields.items()} | saved
+    remedy = "Keep it as it was, or give another `--out`."
+    # With a checksum to go by, the corpus may have moved.
+    free = {*FREE_KEYS, *(_SOURCES if "checksum" in run or checksum is None else ())}
+    for key, value in given.items():
+        if key not in free and value != saved[key]:
+            raise UserError(
+                f"`{key}` is {value!r}, but the run in {path} has {saved[key]!r}. {remedy}"
+            )
+    if checksum is not None and checksum != run.get("checksum", checksum):
+        key = "tokens" if saved["tokens"] else "data"
+        raise UserError(f"`{key}` holds another corpus than the run in {path} started on. {remedy}")
+
+
+def require_same_run(path: Path, config: Config, checksum: int) -> None:
+    given = config.model_dump(exclude=config.idle_keys()) | resolved(config)
+    require_same(path, given, checksum)
+
+
+def config_to_resume(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config:
+    """Of the run in the folder `named`, or else in `out`, where one need not have started yet."""
+    out = named or flags.get("out") or settings.load(file, flags).out
+    if not out:
+        raise UserError("`--resume` needs a run. Give it the folder, or set `--out`.")
+    path = Path(out).expanduser()
+    if Path(flags.get("out", out)).expanduser().resolve() != path.resolve():
+        raise UserError("`--resume` and `--out` name two folders. A run stays in its own.")
+    if read_run(path):
+        require_same(path, flags)
+        file = file or path / "config.toml"
+    elif named:
+        raise UserError(f"{named} holds no run to resume. Give `--resume` a run folder.")
+    return settings.load(file, {**flags, "out": out})
+
+
+def claim(config: Config, resume: bool) -> tuple[Path, filelock.BaseFileLock]:
+    """A folder that is empty, or with `resume` one of ours, and the lock that keeps others out."""
     if config.out is None:
         names = (Path("runs", f"{config.rule}-{number}") for number in itertools.count(1))
     else:
         names = [Path(config.out).expanduser()]
     for path in names:
+        mark = path / ".claimed"
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if not any(path.iterdir()):
+            if not (resume and (mark.exists() or read_run(path))):
+                if any(path.iterdir()):
+                    continue
                 # Creating the file claims the folder, even against a run that starts with this one.
-                (path / "config.toml").touch(exist_ok=False)
-                return path
+                mark.touch(exist_ok=False)
+            lock = filelock.FileLock(path / ".lock", timeout=0)
+            lock.acquire()
+            return path, lock
         except FileExistsError:
             continue
+        except filelock.Timeout:
+            raise UserError(
+                f"another process is working in {path}. Wait for it, or give another `--out`."
+            ) from None
         except OSError as error:
             raise UserError(
                 f"cannot create the run folder {path}: {error.strerror}. Give another `--out`."
             ) from None
-    raise UserError(f"{config.out} already exists and is never overwritten. Give another `--out`.")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and strict readers refuse Python's spelling of them."""
-    return jax.tree.map(
-        lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, value
+    ours = Path(str(config.out), "run.json").expanduser().exists()
+    hint = ", or add `--resume`" if ours and not resume else ""
+    raise UserError(
+        f"{config.out} already exists and is never overwritten. Give another `--out`{hint}."
     )
 
 
@@ -50,42 +157,52 @@ class Log:
     """A run's records in memory, which is all that the processes after the first keep."""
 
     def __init__(self) -> None:
-        self.place = "the run folder of process 0"
+        self.path = Path()
         self.records: list[Record] = []
+
+    def rewind(self, step: int) -> None:
+        """Takes up the records that were made by `step`."""
+        self.records = [r for r in read_records(self.path) if r["step"] <= step] if step else []
 
     def append(self, record: Record) -> None:
         self.records.append(record)
 
     def report(self, **outcome: Any) -> None:
-        """Notes how the run stands."""
+        """Draws the records so far, and notes how the run stands."""
 
-    def plot(self, title: str) -> None:
-        """Draws the records so far."""
+    def close(self) -> None:
+        """Lets go of the folder."""
 
 
 class RunFolder(Log):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, checksum: int, resume: bool) -> None:
         super().__init__()
-        self.path = _new_folder(config)
-        self.place = str(self.path)
-        # Without the launch's keys, the folder can be moved and its config run again.
-        resolved = config.model_dump(exclude={*LAUNCH_KEYS, *config.idle_keys()}, exclude_none=True)
-        if config.data is not None:
-            resolved["data"] = str(Path(config.data).expanduser().absolute())
-        (self.path / "config.toml").write_text(tomli_w.dumps(resolved), encoding="utf-8")
+        self.path, self._lock = claim(config, resume)
+        self._title, values = config.rule, resolved(config)
+        self._run = {
+            "format": FORMAT,
+            "versions": {n: importlib.metadata.version(n) for n in ("optax-mup", "jax", "flax")},
+            "device": jax.devices()[0].device_kind,
+            # `config.toml` is there to be edited and run again, so a resume is checked by these.
+            "settings": values,
+            "checksum": checksum,
+        }
+        write(self.path / "config.toml", tomli_w.dumps(values))
         self.report(status="running")
+
+    def rewind(self, step: int) -> None:
+        super().rewind(step)
+        write(self.path / "metrics.jsonl", "".join(map(to_json, self.records)))
 
     def append(self, record: Record) -> None:
         super().append(record)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            print(json.dumps(_finite(record)), file=file)
+            file.write(to_json(record))
 
     def report(self, **outcome: Any) -> None:
-        versions = {name: importlib.metadata.version(name) for name in ("optax-mup", "jax", "flax")}
-        run = {"format": FORMAT, "versions": versions, "device": jax.devices()[0].device_kind}
-        text = json.dumps(_finite(run | outcome), indent=2)
-        (self.path / "run.json").write_text(f"{text}\n", encoding="utf-8")
-
-    def plot(self, title: str) -> None:
         if self.records:
-            plots.plot_run(self.records, title, self.path / "plot.png")
+            plots.plot_run(self.records, self._title, self.path / "plot.png")
+        write(self.path / "run.json", to_json(self._run | outcome, indent=2))
+
+    def close(self) -> None:
+        self._lock.release()

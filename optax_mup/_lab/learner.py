@@ -4,16 +4,22 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import optax_mup as mup
 from optax_mup._lab import placement, rules
 from optax_mup._lab.config import Config
-from optax_mup._lab.model import Transformer
+from optax_mup._lab.model import Signals, Transformer
+
+# Compiling takes longer than a small run, so runs that differ only in these share their programs.
+_TRACED = ("learning_rate", "radius", "momentum")
+_UNREAD = ("seed", "out", "data", "tokens")
+_DRAWN_BY = ("width", "layers", "head_size", "experts", "scan_layers", "split_heads")
 
 
 def blank_model(config: Config, vocabulary: int) -> tuple[Any, Any]:
@@ -23,52 +29,115 @@ def blank_model(config: Config, vocabulary: int) -> tuple[Any, Any]:
     return graph, jax.tree.map(lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape), shapes)
 
 
+def _draw(config: Config, seed: int, radius: float, blank: Any) -> Any:
+    key = jax.random.key(seed)
+    if config.baseline:
+        return nnx.state(Transformer(config, blank["head"]["kernel"].shape[-1], nnx.Rngs(key)))
+    return mup.initialize(key, blank, radius=radius, layout=rules.layout(config))
+
+
+def new_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tuple[Any, Any]:
+    """The model's graph and its first parameters."""
+    graph, blank = blank_model(config, vocabulary)
+    blank = placement.put_params(blank, mesh) if mesh else jax.device_put(blank)
+    rule = "optax_adamw" if config.baseline else "sso"
+    drawn_by = Config().model_copy(update=config.model_dump(include={*_DRAWN_BY}) | {"rule": rule})
+    placed = jax.tree.map(lambda x: x.sharding, blank) if mesh else None
+    draw = jax.jit(_draw, static_argnums=0, out_shardings=placed)
+    return graph, draw(drawn_by, config.seed, config.radius, blank)
+
+
+def loss_and_signals(model: Transformer, tokens: Array) -> tuple[Array, Signals]:
+    logits, signals = model(tokens[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(), signals
+
+
 @functools.partial(jax.jit, static_argnames="graph")
+def _evaluate(graph: Any, params: Any, tokens: Array) -> tuple[Array, Signals]:
+    return loss_and_signals(nnx.merge(graph, params), tokens)
+
+
 def loss(graph: Any, params: Any, tokens: Array) -> Array:
-    logits = nnx.merge(graph, params)(tokens[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+    return _evaluate(graph, params, tokens)[0]
+
+
+def _init(config: Config, numbers: dict[str, Any], params: Any) -> Any:
+    return rules.optimizer(config.model_copy(update=numbers)).init(params)
 
 
 def _step(
-    graph: Any, config: Config, peak: float, params: Any, opt_state: Any, tokens: Array
+    graph: Any, config: Config, numbers: dict[str, Any], params: Any, opt_state: Any, parts: Array
 ) -> tuple[Array, Any, Any]:
-    value, grads = jax.value_and_grad(lambda p: loss(graph, rules.seen(config, p), tokens))(params)
-    updates, opt_state = rules.optimizer(config, peak).update(grads, opt_state, params)
+    config = config.model_copy(update=numbers)
+    of_part = jax.value_and_grad(lambda p, tokens: loss(graph, rules.seen(config, p), tokens))
+
+    def add(total: Any, tokens: Array) -> tuple[Any, None]:
+        return optax.tree.add_scale(total, 1 / len(parts), of_part(params, tokens)), None
+
+    if len(parts) == 1:
+        value, grads = of_part(params, parts[0])
+    else:
+        (value, grads), _ = lax.scan(add, (jnp.zeros(()), optax.tree.zeros_like(params)), parts)
+    updates, opt_state = rules.optimizer(config).update(grads, opt_state, params)
     return value, optax.apply_updates(params, updates), opt_state
+
+
+def summarize(signals: Signals) -> dict[str, float]:
+    """From signals whose first axis is that of the batches."""
+    mean_square, largest = np.mean(signals.mean_square, 0), np.max(signals.largest, 0)
+    summary = {
+        "activation_rms": np.sqrt(mean_square.mean()),
+        "largest_activation": largest.max(),
+        "outlier_ratio": np.max(largest / np.sqrt(mean_square)),
+    }
+    if signals.load is not None:
+        load = np.mean(signals.load, 0)
+        summary["expert_overload"] = np.mean(load.max(-1) / load.mean(-1) - 1)
+    return {name: float(value) for name, value in summary.items()}
 
 
 class Learner:
     def __init__(self, config: Config, vocabulary: int, mesh: Mesh) -> None:
         self.config, self._mesh = config, mesh
-        # Runs that differ only in these share one compiled step.
-        self._program = config.model_copy(
-            update={"learning_rate": 1.0, "seed": 0, "out": None, "data": None}
-        )
-        self._graph, blank = blank_model(config, vocabulary)
-        key, blank = jax.random.key(config.seed), placement.put_params(blank, mesh)
-        self.params = mup.initialize(key, blank, radius=config.radius, layout=rules.layout(config))
-        tx = rules.optimizer(config, config.learning_rate)
-        placed = jax.tree.map(lambda x: x.sharding, blank), mup.state_shardings(tx, blank)
-        self.opt_state = jax.jit(tx.init, out_shardings=placed[1])(self.params)
+        self._numbers = config.model_dump(include={*_TRACED})
+        self._program = config.model_copy(update=dict.fromkeys(_TRACED + _UNREAD))
+        self._graph, self.params = new_model(config, vocabulary, mesh)
+        placed = jax.tree.map(lambda x: x.sharding, self.params)
+        state_placed = mup.state_shardings(rules.optimizer(config), self.params)
+        init = jax.jit(_init, static_argnums=0, out_shardings=state_placed)
+        self.opt_state = init(self._program, self._numbers, self.params)
         self._step = jax.jit(
             _step,
             static_argnames=("graph", "config"),
             donate_argnames=("params", "opt_state"),
-            out_shardings=(NamedSharding(mesh, PartitionSpec()), *placed),
+            out_shardings=(NamedSharding(mesh, PartitionSpec()), placed, state_placed),
         )
+
+    def _parts(self, tokens: np.ndarray) -> np.ndarray:
+        size = self.config.batch_size // self.config.accumulation_steps
+        return tokens.reshape(-1, size, tokens.shape[-1])
 
     def step(self, tokens: np.ndarray) -> Array:
         """Trains on one batch, and returns its loss without waiting for it."""
-        peak, batch = self.config.learning_rate, placement.put_batch(tokens, self._mesh)
+        parts = placement.put_batch(self._parts(tokens), self._mesh)
         value, self.params, self.opt_state = self._step(
-            self._graph, self._program, peak, self.params, self.opt_state, batch
+            self._graph, self._program, self._numbers, self.params, self.opt_state, parts
         )
         return value
 
-    def evaluate(self, batches: np.ndarray) -> float:
+    def evaluate(self, batches: np.ndarray) -> dict[str, float]:
+        """The validation loss, and the sizes of the activations."""
         params = rules.seen(self.config, self.params)
-        placed = (placement.put_batch(tokens, self._mesh) for tokens in batches)
-        return float(np.mean([float(loss(self._graph, params, batch)) for batch in placed]))
+        whole = NamedSharding(self._mesh, PartitionSpec())
+        results = [
+            _evaluate(self._graph, params, placement.put_batch(tokens, self._mesh))
+            for tokens in self._parts(batches)
+        ]
+        results = jax.device_get(jax.device_put(results, whole))
+        losses, signals = jax.tree.map(lambda *each: np.array(each, float), *results)
+        # A diverged run is told by its loss, and needs no warning from NumPy besides.
+        with np.errstate(all="ignore"):
+            return {"validation_loss": float(losses.mean())} | summarize(signals)
 
     def norms(self) -> Any:
         """The norm report. A rule with no bound of its own is set against the radius."""

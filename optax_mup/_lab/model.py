@@ -1,12 +1,15 @@
 """A decoder-only transformer that does the model's share of muP."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
-from optax_mup._lab.config import Config
+from optax_mup._lab.config import ACTIVE_EXPERTS, Config
 from optax_mup._lab.placement import by_sequence
 
 _ROTARY_BASE = 10_000.0
@@ -24,28 +27,82 @@ def _rotate(x: Float[Array, "batch time heads size"]) -> Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
 
 
+def _linear(config: Config, rngs: nnx.Rngs) -> dict[str, Any]:
+    return {"use_bias": False, "dtype": config.compute_dtype, "rngs": rngs}
+
+
+class Logits(nnx.Module):
+    """A module of its own, so that a coordinate check sees attention's logits."""
+
+    def __call__(self, query: Array, key: Array) -> Float[Array, "batch heads time time"]:
+        logits = jnp.einsum("bthk,bshk->bhts", query, key).astype(jnp.float32)
+        return logits * (_BASE_HEAD_SIZE**0.5 / query.shape[-1])
+
+
 class Attention(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        heads = (config.width // config.head_size, config.head_size)
-        self.query = nnx.LinearGeneral(config.width, heads, use_bias=False, rngs=rngs)
-        self.key = nnx.LinearGeneral(config.width, heads, use_bias=False, rngs=rngs)
-        self.value = nnx.LinearGeneral(config.width, heads, use_bias=False, rngs=rngs)
-        self.out = nnx.LinearGeneral(heads, config.width, axis=(-2, -1), use_bias=False, rngs=rngs)
+        heads, how = (config.width // config.head_size, config.head_size), _linear(config, rngs)
+        self.query = nnx.LinearGeneral(config.width, heads, **how)
+        self.key = nnx.LinearGeneral(config.width, heads, **how)
+        self.value = nnx.LinearGeneral(config.width, heads, **how)
+        self.logits = Logits()
+        self.out = nnx.LinearGeneral(heads, config.width, axis=(-2, -1), **how)
 
     def __call__(self, x: Array) -> Array:
-        query, key = _rotate(self.query(x)), _rotate(self.key(x))
-        scale = _BASE_HEAD_SIZE**0.5 / query.shape[-1]
-        mixed = jax.nn.dot_product_attention(query, key, self.value(x), scale=scale, is_causal=True)
-        return self.out(mixed)
+        logits, value = self.logits(_rotate(self.query(x)), _rotate(self.key(x))), self.value(x)
+        weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), logits, -jnp.inf))
+        return self.out(jnp.einsum("bhts,bshk->bthk", weights.astype(value.dtype), value))
 
 
 class Mlp(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.up = nnx.Linear(config.width, 4 * config.width, use_bias=False, rngs=rngs)
-        self.down = nnx.Linear(4 * config.width, config.width, use_bias=False, rngs=rngs)
+        self.up = nnx.Linear(config.width, 4 * config.width, **_linear(config, rngs))
+        self.down = nnx.Linear(4 * config.width, config.width, **_linear(config, rngs))
 
-    def __call__(self, x: Array) -> Array:
-        return self.down(jax.nn.gelu(self.up(x)))
+    def __call__(self, x: Array) -> tuple[Array, None]:
+        return self.down(jax.nn.gelu(self.up(x))), None
+
+
+class ExpertLayer(nnx.Module):
+    """One square matrix for each expert."""
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        draw = nnx.initializers.lecun_normal(batch_axis=0)
+        self.kernel = nnx.Param(draw(rngs.params(), (config.experts, config.width, config.width)))
+        self.dtype = config.compute_dtype
+
+    def __call__(self, x: Float[Array, "batch time experts width"]) -> Array:
+        return jnp.einsum("btei,eio->bteo", *(a.astype(self.dtype) for a in (x, self.kernel[...])))
+
+
+class Mixture(nnx.Module):
+    """Experts with no balancing loss, so that their load shows what the optimizer does alone.
+
+    Every expert computes every token, and the gates drop the rest. That suits only small models.
+    """
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.router = nnx.Linear(config.width, config.experts, use_bias=False, rngs=rngs)
+        self.experts = nnx.data({name: ExpertLayer(config, rngs) for name in ("up", "down")})
+
+    def __call__(self, x: Array) -> tuple[Array, Float[Array, " experts"]]:
+        scores = self.router(x)
+        count = scores.shape[-1]
+        best, chosen = lax.top_k(scores, ACTIVE_EXPERTS)
+        picks = jax.nn.one_hot(chosen, count)
+        gates = jnp.einsum("btk,btke->bte", jax.nn.softmax(best), picks)
+        hidden = jax.nn.gelu(self.experts["up"](jnp.repeat(x[:, :, None], count, axis=2)))
+        mixed = jnp.sum(gates[..., None] * self.experts["down"](hidden), axis=2)
+        return mixed, picks.mean(axis=(0, 1, 2))
+
+
+class Signals(NamedTuple):
+    """Of the outputs of a block's attention and MLP. A model stacks those of its blocks."""
+
+    mean_square: Float[Array, "... 2"]
+    largest: Float[Array, "... 2"]
+    # The share of the tokens that goes to each expert.
+    load: Float[Array, "... experts"] | None
 
 
 class Block(nnx.Module):
@@ -53,23 +110,43 @@ class Block(nnx.Module):
         self.attention_norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.attention = Attention(config, rngs)
         self.mlp_norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.mlp = Mlp(config, rngs)
+        self.mlp = (Mixture if config.experts else Mlp)(config, rngs)
         self.branch = 1 / config.layers
 
-    def __call__(self, x: Array) -> Array:
-        x = x + self.branch * self.attention(self.attention_norm(x))
-        return x + self.branch * self.mlp(self.mlp_norm(x))
+    def __call__(self, x: Array) -> tuple[Array, Signals]:
+        attended = self.attention(self.attention_norm(x)).astype(x.dtype)
+        x = x + self.branch * attended
+        fed, load = self.mlp(self.mlp_norm(x))
+        fed = fed.astype(x.dtype)
+        both = jnp.stack([attended, fed])
+        signals = Signals(jnp.mean(both**2, (1, 2, 3)), jnp.max(jnp.abs(both), (1, 2, 3)), load)
+        return by_sequence(x + self.branch * fed), signals
+
+
+def _stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 class Transformer(nnx.Module):
+    """The residual stream, the norms and the logits are float32 at any `compute_dtype`."""
+
     def __init__(self, config: Config, vocabulary: int, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(vocabulary, config.width, rngs=rngs)
-        self.blocks = nnx.data([Block(config, rngs) for _ in range(config.layers)])
+        blocks = [Block(config, rngs) for _ in range(config.layers)]
+        self.blocks: Any = _stack(blocks) if config.scan_layers else nnx.data(blocks)
         self.final_norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.head = nnx.Linear(config.width, vocabulary, use_bias=False, rngs=rngs)
+        self.head = nnx.Linear(config.width, vocabulary, **_linear(config, rngs))
 
-    def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocabulary"]:
+    def __call__(
+        self, tokens: Int[Array, "batch time"]
+    ) -> tuple[Float[Array, "batch time vocabulary"], Signals]:
         x = by_sequence(self.embed(tokens))
-        for block in self.blocks:
-            x = by_sequence(block(x))
-        return self.head(self.final_norm(x))
+        if isinstance(self.blocks, Block):
+            x, signals = lax.scan(lambda x, block: block(x), x, self.blocks)
+        else:
+            each = []
+            for block in self.blocks:
+                x, own = block(x)
+                each.append(own)
+            signals = _stack(each)
+        return self.head(self.final_norm(x)).astype(jnp.float32), signals

@@ -12,13 +12,14 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 
 _BATCH = PartitionSpec(("data", "fsdp"))
-# By the name of the module. Gains are replicated.
+# The last axes of each module's parameter. Gains, routers and stack axes are replicated.
 _SPECS = {
-    **dict.fromkeys(("query", "key", "value", "up"), PartitionSpec("fsdp", "tensor")),
-    "out": PartitionSpec("tensor", None, "fsdp"),
-    "down": PartitionSpec("tensor", "fsdp"),
-    "embed": PartitionSpec(None, "fsdp"),
-    "head": PartitionSpec("fsdp"),
+    **dict.fromkeys(("query", "key", "value"), ("fsdp", "tensor", None)),
+    "out": ("tensor", None, "fsdp"),
+    "up": ("fsdp", "tensor"),
+    "down": ("tensor", "fsdp"),
+    "embed": (None, "fsdp"),
+    "head": ("fsdp", None),
 }
 
 
@@ -33,8 +34,14 @@ def make_mesh(config: Config) -> Mesh:
             f"the mesh ({shape}) has {used} devices, but the run has {present}. Change the sizes, "
             "or set one to -1 for all that are left."
         )
+    batch = "`batch_size`" + (" / `accumulation_steps`" if config.accumulation_steps > 1 else "")
     for name, length, parts, by in (
-        ("`batch_size`", config.batch_size, sizes["data"] * sizes["fsdp"], "data` × `mesh_fsdp"),
+        (
+            batch,
+            config.batch_size // config.accumulation_steps,
+            sizes["data"] * sizes["fsdp"],
+            "data` × `mesh_fsdp",
+        ),
         ("`width`", config.width, sizes["fsdp"], "fsdp"),
         ("the number of heads", config.width // config.head_size, sizes["tensor"], "tensor"),
     ):
@@ -49,17 +56,23 @@ def _put(x: np.ndarray, mesh: Mesh, spec: PartitionSpec) -> Array:
     return jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), lambda part: x[part])
 
 
+def module_of(keys: tuple[Any, ...]) -> str:
+    """The name of the module that holds a parameter."""
+    path = jax.tree_util.keystr(keys, simple=True, separator="/")
+    return path.removesuffix("/value").split("/")[-2]
+
+
 def put_params(params: Any, mesh: Mesh) -> Any:
     def put(keys: tuple[Any, ...], x: np.ndarray) -> Array:
-        path = jax.tree_util.keystr(keys, simple=True, separator="/")
-        module = path.removesuffix("/value").split("/")[-2]
-        return _put(x, mesh, _SPECS.get(module, PartitionSpec()))
+        last = _SPECS.get(module_of(keys), ())
+        return _put(x, mesh, PartitionSpec(*[None] * (x.ndim - len(last)), *last))
 
     return jax.tree.map_with_path(put, params)
 
 
 def put_batch(tokens: np.ndarray, mesh: Mesh) -> Array:
-    return _put(tokens, mesh, _BATCH)
+    """Splits the sequences, whose axis may have that of the accumulated parts before it."""
+    return _put(tokens, mesh, PartitionSpec(*[None] * (tokens.ndim - 2), *_BATCH))
 
 
 def by_sequence(x: Array) -> Array:

@@ -11,6 +11,10 @@ from matplotlib.figure import Figure
 _LAYER_STYLES = ("-", "--", "-.", ":")
 
 
+def is_hidden(path: str) -> bool:
+    return path.startswith("blocks/") and path.endswith("/kernel")
+
+
 def _plot_loss(axes: Axes, records: Sequence[dict[str, Any]]) -> None:
     for key, label, style in (("loss", "training", "-"), ("validation_loss", "validation", "o")):
         held = [record for record in records if key in record]
@@ -26,7 +30,7 @@ def _plot_norms(
     steps, colours = [record["step"] for record in records], {}
     for path in paths:
         layer = re.match(r"blocks/(\d+)/", path)
-        kind = path.removeprefix(layer[0] if layer else "").removesuffix("/kernel")
+        kind = path.removeprefix(layer[0] if layer else "blocks/").removesuffix("/kernel")
         label = None if kind in colours else kind
         colour = colours.setdefault(kind, f"C{len(colours)}")
         style = _LAYER_STYLES[int(layer[1]) % len(_LAYER_STYLES) if layer else 0]
@@ -42,7 +46,7 @@ def plot_run(records: Sequence[dict[str, Any]], rule: str, path: Path) -> None:
     figure = Figure(figsize=(14, 4.2), layout="constrained")
     loss, hidden, others = figure.subplots(1, 3)
     paths = list(records[0]["norms"])
-    matrices = [p for p in paths if p.startswith("blocks/") and p.endswith("/kernel")]
+    matrices = list(filter(is_hidden, paths))
     _plot_loss(loss, records)
     _plot_norms(hidden, records, matrices, "Hidden matrices")
     _plot_norms(others, records, [p for p in paths if p not in matrices], "Other parameters")

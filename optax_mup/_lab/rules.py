@@ -3,15 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
+from optax.contrib import MuonDimensionNumbers
 
 import optax_mup as mup
 from optax_mup._lab.config import Config
+from optax_mup._lab.placement import module_of
 
 _HIDDEN = "blocks/*/kernel"
+# The library's own, so that the baselines differ from it in method and not in memory.
+_ADAM_B2 = 0.95
+# In and out axes by module, counted from the end so that they hold for stacks too.
+_MUON_AXES = {
+    **dict.fromkeys(("query", "key", "value"), MuonDimensionNumbers(-3, (-2, -1))),
+    **dict.fromkeys(("up", "down", "router"), MuonDimensionNumbers(-2, -1)),
+    "out": MuonDimensionNumbers((-3, -2), -1),
+}
 
 
 def layout(config: Config) -> dict[str, mup.Rule]:
@@ -19,12 +29,13 @@ def layout(config: Config) -> dict[str, mup.Rule]:
     return {f"{name}/kernel": mup.Rule(split_out="heads") for name in split}
 
 
-def schedule(config: Config, peak: ArrayLike) -> Callable[[Any], Array]:
+def schedule(config: Config) -> Callable[[Any], Array]:
     """A linear rise, a plateau and a linear fall. No step has a rate of 0."""
     rise, fall = (max(share * config.steps, 1) for share in (config.warmup, config.cooldown))
 
     def rate(count: Any) -> Any:
-        return peak * jnp.minimum(1, jnp.minimum((count + 1) / rise, (config.steps - count) / fall))
+        share = jnp.minimum((count + 1) / rise, (config.steps - count) / fall)
+        return config.learning_rate * jnp.minimum(1, share)
 
     return rate
 
@@ -37,7 +48,7 @@ def promises_bound(config: Config) -> bool:
         return config.norm == "spectral"
     if config.rule == "weight_decay":
         return config.others == "steepest"
-    return config.rule not in ("muon", "adamw")
+    return config.rule not in ("muon", "adamw") and not config.baseline
 
 
 def seen(config: Config, params: Any) -> Any:
@@ -59,9 +70,13 @@ def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> lis
     ]
 
 
-def optimizer(config: Config, peak: ArrayLike) -> optax.GradientTransformation:
-    """`peak` stands in for the config's learning rate, so that it can be traced."""
-    rate, radius, rules = schedule(config, peak), config.radius, layout(config)
+def muon_routing(params: Any) -> Any:
+    """For `optax.contrib.muon`: Muon on every hidden matrix, and Adam on the rest."""
+    return jax.tree.map_with_path(lambda keys, _: _MUON_AXES.get(module_of(keys)), params)
+
+
+def optimizer(config: Config) -> optax.GradientTransformation:
+    rate, radius, rules = schedule(config), config.radius, layout(config)
     common: dict[str, Any] = {"momentum": config.momentum, "others": config.others, "layout": rules}
     how = {"method": config.method, "k": None if "k" in config.idle_keys() else config.k}
     match config.rule:
@@ -73,6 +88,15 @@ def optimizer(config: Config, peak: ArrayLike) -> optax.GradientTransformation:
             return mup.hyperball(rate, **common)
         case "adamw":
             return mup.adamw(rate, b1=config.momentum, layout=rules)
+        case "optax_adamw":
+            return optax.adamw(rate, b1=config.momentum, b2=_ADAM_B2)
+        case "optax_muon":
+            return optax.contrib.muon(
+                rate,
+                beta=config.momentum,
+                adam_b2=_ADAM_B2,
+                muon_weight_dimension_numbers=muon_routing,
+            )
         case "weight_decay":
             return mup.muon(rate, weight_decay=1 / radius, **common)
         case "muon" | "reparametrize":

@@ -6,7 +6,8 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from optax_mup._lab import config, data, entry, train
+from optax_mup._lab import config, data, entry, loop, settings
+from optax_mup._lab.corpus import Corpus
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*.toml"))
 TEXT = "Größe und Maß\n" * 100
@@ -16,7 +17,7 @@ TEXT = "Größe und Maß\n" * 100
 def refusal(tmp_path, monkeypatch, capsys):
     """Runs the command, and gives the one line with which it refuses before building a model."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(train, "Learner")
+    monkeypatch.delattr(loop, "Learner")
 
     def run(*arguments):
         assert entry.main(["train", *arguments]) == 1
@@ -28,7 +29,7 @@ def refusal(tmp_path, monkeypatch, capsys):
 
 
 def test_every_rule_has_a_commented_config():
-    assert {config.load(path, {}).rule for path in CONFIGS} == set(get_args(config.RuleName))
+    assert {settings.load(path, {}).rule for path in CONFIGS} == set(get_args(config.RuleName))
     assert all(path.read_text().startswith("# ") for path in CONFIGS)
 
 
@@ -105,7 +106,7 @@ def test_files_saved_on_windows_read_as_clean_ones(tmp_path):
         (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
         return tmp_path / name
 
-    loaded = config.load(saved("c.toml", "steps = 7\nradius = 3\n"), {"steps": 9})
+    loaded = settings.load(saved("c.toml", "steps = 7\nradius = 3\n"), {"steps": 9})
     assert (loaded.steps, loaded.radius) == (9, 3.0)
     assert data.load(str(saved("d.txt", TEXT)), 8).tokens.tobytes() == TEXT.encode()
 
@@ -121,7 +122,7 @@ def test_a_folder_gives_its_visible_text_in_order(tmp_path):
 
 
 def test_validation_text_is_never_trained_on():
-    corpus = data.Corpus(np.arange(200), 200)
+    corpus = Corpus(np.arange(200), 200)
     seen = np.concatenate([corpus.batch(0, step, 64, 8) for step in range(50)])
     assert (seen.min(), seen.max()) == (0, 179)
     assert set(corpus.validation(4, 8).ravel()) == set(range(180, 200))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from optax_mup._lab import config, entry, learner, rules
+from optax_mup._lab import entry, learner, rules, settings
 from tests.helpers import by_path
 from tests.lab.test_input import CONFIGS
 
@@ -65,8 +65,8 @@ def test_a_diverging_run_stops(command):
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_each_config_gives_a_step_that_fits_the_model(path):
     """`.ci/run` trains with each one, which is too slow for the suite."""
-    settings = config.load(path, {})
-    _, params = learner.blank_model(settings, 256)
-    tx = rules.optimizer(settings, settings.learning_rate)
-    updates, _ = jax.eval_shape(lambda p: tx.update(rules.seen(settings, p), tx.init(p), p), params)
+    config = settings.load(path, {})
+    _, params = learner.blank_model(config, 256)
+    tx = rules.optimizer(config)
+    updates, _ = jax.eval_shape(lambda p: tx.update(rules.seen(config, p), tx.init(p), p), params)
     assert jax.tree.map(np.shape, by_path(updates)) == jax.tree.map(np.shape, by_path(params))

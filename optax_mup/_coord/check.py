@@ -1,0 +1,161 @@
+"""Trains a model for a few steps at each width, and measures its activations."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optax_mup import _checks
+from optax_mup._coord.capture import Activations, Recorder, is_floating, nnx_of
+from optax_mup._coord.report import CoordCheck, Measures
+
+# From the trained parameters to the arguments that `loss` takes before the batch.
+_Assemble = Callable[[Any], tuple[Any, ...]]
+_MAX_STEPS = 1000
+
+
+def _take_apart(built: Any, recorder: Recorder) -> tuple[Any, _Assemble]:
+    if type(built) is tuple and len(built) == 2:
+        return built[1], lambda params: (built[0], params)
+    if nnx := nnx_of(built):
+        graph, params, rest = nnx.split(recorder.wired(built), nnx.Param, ...)
+        # A copy of the rest belongs to the current trace, so dropout and batch norm can update it.
+        return params, lambda params: (nnx.merge(graph, params, jax.tree.map(lambda x: x, rest)),)
+    # An Equinox module has functions among its leaves.
+    params = jax.tree.map(lambda x: x if is_floating(x) else None, built)
+
+    def fill(params: Any) -> tuple[Any]:
+        return (jax.tree.map(lambda old, new: old if new is None else new, built, params),)
+
+    return params, fill
+
+
+def _rms(x: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.sqrt(np.mean(np.square(x, dtype=float))))
+
+
+def _measure(
+    built: Any,
+    loss: Callable[..., Any],
+    batches: Sequence[Any],
+    tx: optax.GradientTransformation,
+    activations: Callable[..., Mapping[str, Any]] | None,
+) -> Measures:
+    recorder = Recorder()
+    params, assemble = _take_apart(built, recorder)
+    if not jax.tree.leaves(params):
+        raise ValueError(
+            "`build` returned no parameters. For linen or Haiku, return `(model, params)`."
+        )
+
+    @jax.jit
+    def probe(params: Any, batch: Any) -> None:
+        with recorder.listening():
+            if activations is None:
+                loss(*assemble(params), batch)
+                return
+        given = activations(*assemble(params), batch)
+        if not isinstance(given, Mapping):
+            raise TypeError("`activations` must return a dict of arrays by the layers' names.")
+        with recorder.listening():
+            for name, x in given.items():
+                recorder.note(str(name), x)
+
+    def observe(params: Any) -> Activations:
+        probe(params, batches[0])
+        return recorder.take()
+
+    @jax.jit
+    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        grads = jax.grad(lambda p: loss(*assemble(p), batch))(params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    if not (first := observe(params)):
+        raise ValueError(
+            "No activations were captured, which works only for Flax linen and NNX modules. Pass "
+            "`activations`, a function like `loss` that returns a dict of arrays by layer."
+        )
+    measures = {name: {"size": [_rms(x)], "change": [0.0]} for name, x in first.items()}
+    state = jax.jit(tx.init)(params)
+    for batch in batches:
+        params, state = step(params, state, batch)
+        for name, x in observe(params).items():
+            measures[name]["size"].append(_rms(x))
+            with np.errstate(all="ignore"):
+                measures[name]["change"].append(_rms(x - first[name]))
+    return measures
+
+
+def coord_check(
+    build: Callable[[int], Any],
+    loss: Callable[..., Any],
+    batches: Iterable[Any],
+    optimizer: optax.GradientTransformation | Callable[[int], optax.GradientTransformation],
+    *,
+    widths: Iterable[int] = (64, 128, 256, 512, 1024),
+    activations: Callable[..., Mapping[str, Any]] | None = None,
+    tolerance: float = 0.15,
+    cache: MutableMapping[int, Any] | None = None,
+) -> CoordCheck:
+    """Checks that a model and its optimizer are in muP, by a few steps of training at each width.
+
+    A layer's *size* is the RMS of its output on the first batch, and its *change* the RMS of the
+    difference from that output before training. Each has a slope against the width, in logarithms.
+    A layer passes if its size's slope is at most `tolerance` before and after training, and its
+    last change's is within `tolerance` of 0.
+
+    The result prints as a table with a verdict. It has `passed`, `verdict`, `offenders`, `widths`
+    and `plot()`, and maps each layer's name to its `size` and `change` by width and step, and its
+    `size_slope` and `change_slope` by step.
+
+    Args:
+      build: from a width to the initialised model: an NNX module, any tree of parameters, or a
+        pair `(model, params)` as for linen and Haiku. It runs on one device.
+      loss: a scalar, as `loss(model, batch)`, or for a pair as `loss(model, params, batch)`.
+      batches: one for each step. Three to ten are enough.
+      optimizer: a transformation, or a function from the width to one.
+      widths: two or more. A wide range gives steadier slopes.
+      activations: takes the arguments of `loss`, and returns a dict of arrays by name. None
+        captures the output of every linen or NNX module that `loss` calls.
+      tolerance: of the slopes.
+      cache: receives each width's measurements, as plain dicts and lists. A width that it already
+        holds is not run again, so use a new one when anything but `widths` changes.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, optax_mup as mup
+      >>> def build(width):
+      ...     shapes = {"first": jnp.zeros((8, width)), "head": jnp.zeros((width, 2))}
+      ...     return mup.initialize(jax.random.key(0), shapes)
+      >>> def layers(params, x):
+      ...     hidden = jnp.tanh(x @ params["first"])
+      ...     return {"hidden": hidden, "logits": hidden @ params["head"]}
+      >>> def loss(params, x):
+      ...     return jnp.mean((layers(params, x)["logits"] - 3 * x[:, :2]) ** 2)
+      >>> batches = jax.random.normal(jax.random.key(1), (8, 64, 8))
+      >>> tx = mup.adamw(0.05)
+      >>> mup.coord_check(build, loss, batches, tx, widths=(256, 2048), activations=layers).passed
+      True
+    """
+    widths = sorted({_checks.count("widths", width) for width in widths})
+    if len(widths) < 2:
+        raise ValueError(f"`widths` needs two or more different widths for a slope, got {widths}.")
+    _checks.positive("tolerance", tolerance)
+    if isinstance(batches, Mapping):
+        raise TypeError("`batches` must hold one batch for each step. Pass a list of them.")
+    batches = list(islice(batches, _MAX_STEPS + 1))
+    if not 0 < len(batches) <= _MAX_STEPS:
+        raise ValueError(
+            f"`batches` must hold from 1 to {_MAX_STEPS} batches, one for each step. Pass a few, "
+            "such as `itertools.islice(loader, 5)`."
+        )
+    cache = {} if cache is None else cache
+    for width in widths:
+        if width not in cache:
+            tx = optimizer(width) if callable(optimizer) else optimizer
+            cache[width] = _measure(build(width), loss, batches, tx, activations)
+    return CoordCheck({width: cache[width] for width in widths}, tolerance)

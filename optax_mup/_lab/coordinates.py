@@ -1,0 +1,75 @@
+"""`optax-mup coord-check`: the library's coordinate check, on the trainer's model."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+import optax_mup as mup
+from optax_mup._lab import folder, learner, rules
+from optax_mup._lab.config import Config
+from optax_mup._lab.errors import UserError
+from optax_mup._lab.experiment import Experiment
+from optax_mup._lab.plan import Variant
+
+_STEPS, _MAX_STEPS = 5, 1000
+_HEADS = (2, 4, 8, 16)
+
+
+class _Measured(dict[int, Any]):
+    """Keeps each width's measurements in a folder of its own, as soon as they are made."""
+
+    def __init__(self, experiment: Experiment, configs: dict[int, Config], checksum: int) -> None:
+        self._experiment, self._configs, self._checksum = experiment, configs, checksum
+        for width, config in configs.items():
+            folder.require_same_run(self._path(width), config, checksum)
+            if layers := folder.read_run(self._path(width)).get("layers"):
+                super().__setitem__(width, layers)
+
+    def _path(self, width: int) -> Path:
+        return self._experiment.path / f"width={width}"
+
+    def __setitem__(self, width: int, layers: Any) -> None:
+        super().__setitem__(width, layers)
+        config = self._configs[width].model_copy(update={"out": str(self._path(width))})
+        run = folder.RunFolder(config, self._checksum, resume=True)
+        run.report(status="finished", layers=layers)
+        run.close()
+        self._experiment.count(f"width {width}: measured")
+
+
+def check(variant: Variant, steps: int | None, out: Path) -> None:
+    widths = variant.grid.widths or [heads * variant.config.head_size for heads in _HEADS]
+    steps = steps or _STEPS
+    if len(widths) < 2:
+        raise UserError("a slope needs two or more `widths`. Add one.")
+    if steps > _MAX_STEPS:
+        raise UserError(f"`--steps` is {steps}, and the limit is {_MAX_STEPS}. A few are enough.")
+    # A schedule would spend these few steps on its warm-up.
+    configs = {w: variant.at(width=w, steps=steps, warmup=0, cooldown=0) for w in widths}
+    experiment, config = Experiment(out), configs[widths[0]]
+    corpus = experiment.corpus(config)
+    measured = _Measured(experiment, configs, corpus.checksum)
+
+    def build(width: int) -> Any:
+        return nnx.merge(*learner.new_model(configs[width], corpus.vocabulary))
+
+    def loss(model: Any, tokens: jax.Array) -> jax.Array:
+        return learner.loss_and_signals(rules.seen(config, model), tokens)[0]
+
+    shape = (config.batch_size, config.context)
+    batches = [corpus.batch(config.seed, step, *shape) for step in range(steps)]
+    with experiment.running(len(widths)):
+        for width in measured:
+            experiment.count(f"width {width}: measured (done before)")
+        tx = rules.optimizer(config)
+        report = mup.coord_check(build, loss, batches, tx, widths=widths, cache=measured)
+    layers = {
+        name: {key: values.tolist() for key, values in layer._asdict().items()}
+        for name, layer in report.items()
+    }
+    results = {"passed": report.passed, "offenders": report.offenders, "widths": widths}
+    experiment.publish(str(report), results | {"layers": layers}, report.plot())
+    if not report.passed:
+        raise UserError(report.verdict)

@@ -1,0 +1,89 @@
+"""A folder of runs, each of which is made once however often the command is restarted."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from optax_mup._lab import folder, loop, placement, terminal, train
+from optax_mup._lab.config import Config
+from optax_mup._lab.corpus import Corpus
+from optax_mup._lab.errors import Diverged
+from optax_mup._lab.folder import Record
+from optax_mup._lab.plan import Variant
+
+_ENDED = ("finished", "diverged")
+
+
+class Result(NamedTuple):
+    # Infinite if the run diverged.
+    loss: float
+    records: list[Record]
+
+
+class Experiment:
+    def __init__(self, path: Path) -> None:
+        self.path, self.console = path, terminal.console()
+        self.bars = terminal.bars(self.console)
+        self._runs = self.bars.add_task("runs", total=0)
+        self._corpora: dict[Any, Corpus] = {}
+
+    def corpus(self, config: Config) -> Corpus:
+        key = (config.data, config.tokens, config.vocabulary, config.context)
+        if key not in self._corpora:
+            self._corpora[key] = train.load_corpus(config)
+        return self._corpora[key]
+
+    def _place(self, variant: Variant, changes: dict[str, Any]) -> tuple[Path, Config]:
+        path = self.path / variant.slug / "_".join(f"{k}={v}" for k, v in changes.items())
+        return path, variant.at(**changes, out=str(path))
+
+    def check(self, variant: Variant, **changes: Any) -> None:
+        """Refuses now what would otherwise fail after hours of other runs."""
+        path, config = self._place(variant, changes)
+        placement.make_mesh(config)
+        folder.require_same_run(path, config, self.corpus(config).checksum)
+
+    @contextlib.contextmanager
+    def running(self, runs: int) -> Iterator[None]:
+        _, lock = folder.claim(Config(out=str(self.path)), resume=True)
+        self.bars.update(self._runs, total=runs)
+        try:
+            with self.bars:
+                yield
+        finally:
+            lock.release()
+
+    def count(self, line: str) -> None:
+        self.console.print(line)
+        self.bars.advance(self._runs)
+
+    def _train(self, config: Config) -> None:
+        corpus = self.corpus(config)
+        task = self.bars.add_task("steps", total=config.steps)
+        log = folder.RunFolder(config, corpus.checksum, resume=True)
+        with contextlib.suppress(Diverged):
+            mesh = placement.make_mesh(config)
+            loop.run(config, corpus, mesh, log, lambda i, _: self.bars.update(task, completed=i))
+        self.bars.remove_task(task)
+
+    def run(self, variant: Variant, **changes: Any) -> Result:
+        path, config = self._place(variant, changes)
+        skipped = folder.read_run(path).get("status") in _ENDED
+        if not skipped:
+            self._train(config)
+        loss = folder.read_run(path).get("validation_loss", math.inf)
+        where = ", ".join(f"{key} {value}" for key, value in changes.items())
+        ended = "diverged" if loss == math.inf else f"validation loss {loss:.4f}"
+        self.count(f"{variant.name}, {where}: {ended}{' (done before)' if skipped else ''}")
+        return Result(loss, folder.read_records(path))
+
+    def publish(self, text: str, results: Any, figure: Figure) -> None:
+        folder.write(self.path / "table.txt", f"{text}\n")
+        content = {"format": folder.FORMAT, "results": results}
+        folder.write(self.path / "results.json", folder.to_json(content, indent=2))
+        figure.savefig(self.path / "plot.png", dpi=110)
+        self.console.print(f"\n{text}\n\ntable, plot and runs are in {self.path}")
