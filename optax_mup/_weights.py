@@ -23,6 +23,9 @@ from optax_mup._transforms.renormalize import Norm
 
 Params = TypeVar("Params")
 
+# In units. At a whole unit, a random embedding drowns what the first layers add to it.
+_EMBEDDING_START = 0.25
+
 
 def _to_spectral_norm(weight: Array, bound: Array) -> Fields:
     # The derivative of σ₁ is u₁v₁ᵀ, so the search for the vectors need not be differentiated.
@@ -72,9 +75,10 @@ def initialize(
 ) -> Params:
     """New parameters at muP size, with the same tree, dtypes and shardings.
 
-    Hidden matrices are Gaussian, scaled to `radius` units. Each embedding row and head column is a
-    random direction of one unit, or of `radius` if that is less. Gains, biases, frozen leaves and
-    those with `Rule(radius="initial")` keep their values. An NNX module gives a new module.
+    Hidden matrices are Gaussian, scaled to `radius` units. Each head column is a random direction
+    of one unit, and each embedding row of a quarter, or of `radius` if that is less. Gains, biases,
+    frozen leaves and those with `Rule(radius="initial")` keep their values. An NNX module gives a
+    new module.
 
     Example:
       >>> import jax, jax.numpy as jnp, optax_mup as mup
@@ -105,7 +109,8 @@ def initialize(
         jobs = []
         for leaf in leaves:
             size = radius if leaf.radius is None else leaf.radius
-            size = size if leaf.hidden else jnp.minimum(size, 1)
+            if not leaf.hidden:
+                size = jnp.minimum(size, _EMBEDDING_START if leaf.role == "embedding" else 1)
             fields = {"weight": noise[leaf.path], "bound": size * norms.unit(leaf, rms=False)}
             jobs.append(Job(Kernel(_to_spectral_norm if leaf.hidden else _blocks_to), leaf, fields))
         return {p: new["weight"].astype(old[p].dtype) for p, new in run_jobs(jobs).items()}

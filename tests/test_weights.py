@@ -21,7 +21,7 @@ def test_initialize_draws_matrices_at_mup_size_and_keeps_the_rest():
     assert new["half"].dtype == jnp.bfloat16
     # Gaussian, and so neither orthogonal nor of low rank.
     assert 0.2 < ref.spectrum(new["w"])[-1] / ref.norm(new["w"]) < 0.6
-    np.testing.assert_allclose(ref.rms(new["embedding"], axis=1), 1, rtol=1e-5)
+    np.testing.assert_allclose(ref.rms(new["embedding"], axis=1), 0.25, rtol=1e-5)
     np.testing.assert_allclose(ref.rms(new["head"], axis=0), 4 / 24, rtol=1e-5)
     for path in ("frozen", "scale", "bias"):
         np.testing.assert_array_equal(new[path], params[path])

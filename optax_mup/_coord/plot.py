@@ -3,6 +3,7 @@
 import io
 from typing import TYPE_CHECKING
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from optax_mup._tables import literal
@@ -33,7 +34,7 @@ def draw(check: "CoordCheck") -> Figure:
         colour, label, weight = styles.get(name, other)
         curves = (layer.size[:, 0], layer.size[:, -1], layer.change[:, -1])
         for axes, values in zip(panels, curves, strict=True):
-            if values.any():
+            if np.any(np.isfinite(values) & (values > 0)):
                 (lines[label],) = axes.plot(check.widths, values, ".-", color=colour, lw=weight)
     steps = next(iter(check.values())).size.shape[1] - 1
     titles = ("Size before training", f"Size after step {steps}", f"Change after step {steps}")

@@ -18,7 +18,7 @@ from optax_mup._lab.model import Signals, Transformer
 
 # Compiling takes longer than a small run, so runs that differ only in these share their programs.
 _TRACED = ("learning_rate", "radius", "momentum")
-_UNREAD = ("seed", "out", "data", "tokens")
+_UNREAD = ("seed", "out", "data", "tokens", "checkpoint_every", "log_every")
 _DRAWN_BY = ("width", "layers", "head_size", "experts", "scan_layers", "split_heads")
 
 
@@ -129,11 +129,11 @@ class Learner:
         """The validation loss, and the sizes of the activations."""
         params = rules.seen(self.config, self.params)
         whole = NamedSharding(self._mesh, PartitionSpec())
+        placed = (placement.put_batch(tokens, self._mesh) for tokens in self._parts(batches))
         results = [
-            _evaluate(self._graph, params, placement.put_batch(tokens, self._mesh))
-            for tokens in self._parts(batches)
+            jax.device_get(jax.device_put(_evaluate(self._graph, params, batch), whole))
+            for batch in placed
         ]
-        results = jax.device_get(jax.device_put(results, whole))
         losses, signals = jax.tree.map(lambda *each: np.array(each, float), *results)
         # A diverged run is told by its loss, and needs no warning from NumPy besides.
         with np.errstate(all="ignore"):

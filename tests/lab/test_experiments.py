@@ -1,0 +1,146 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from optax_mup._lab import entry, learner, loop, plan, sweep
+
+EXPERIMENTS = sorted(Path(__file__).parents[2].glob("configs/experiments/*.toml"))
+TINY = """
+data = "text.txt"
+rule = "optax_adamw"
+head_size = 8
+layers = 1
+context = 16
+batch_size = 8
+steps = 10
+checkpoint_every = 0
+"""
+
+pytestmark = pytest.mark.xdist_group("experiments")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
+
+    def run(flags, status=0):
+        assert entry.main(flags.split()) == status
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return run
+
+
+def results(folder):
+    assert Path(folder, "plot.png").read_bytes().startswith(b"\x89PNG")
+    text = Path(folder, "results.json").read_text()
+    return json.loads(text, parse_constant=pytest.fail)["results"]
+
+
+def loss_of(run):
+    return json.loads(Path(run, "run.json").read_text())["validation_loss"]
+
+
+def test_the_optimum_of_a_parabola_and_of_curves_with_none():
+    rates = [0.01, 0.02, 0.05, 0.1]
+    losses = [1 + math.log(rate / 0.03) ** 2 for rate in rates]
+    assert sweep.fit_optimum(rates, [*losses[:3], math.inf]) == pytest.approx((0.03, 1, True))
+    assert sweep.fit_optimum(rates, [4, 3, 2, 1]) == (0.1, 1, False)
+    assert sweep.fit_optimum(rates, [1, 1, 1, 1]) == (0.01, 1, False)
+    assert sweep.fit_optimum(rates, [2, 1, math.inf, math.inf]) == (0.02, 1, False)
+    assert math.isnan(sweep.fit_optimum(rates, [math.inf] * 4).learning_rate)
+
+
+def test_a_sweep_skips_its_runs_and_refuses_other_settings(command, monkeypatch):
+    Path("c.toml").write_text(f"{TINY}width = 16\nlearning_rates = [0.001, 0.05]")
+    flags = "sweep c.toml --depths 1 --learning-rates 0.001,0.05 1e30"
+    printed = command(flags)
+    (curve,) = results("runs/sweep-c")
+    best = loss_of("runs/sweep-c/c/layers=1_learning_rate=0.05_seed=0")
+    assert curve["losses"][1:] == [best, None]
+    assert curve["optimum"] == {"learning_rate": 0.05, "loss": best, "fitted": False}
+    assert Path("runs/sweep-c/table.txt").read_text() in printed
+    assert f"{best:.4f}  diverged  0.05*" in printed
+
+    monkeypatch.delattr(loop, "Learner")
+    assert command(flags).count("(done before)") == 3
+    assert "`steps` is 11, but the run in" in command(f"{flags} --steps 11", status=1)
+
+
+def test_a_comparison_tunes_on_the_first_seed(command, monkeypatch):
+    variants = '[variants."_[red]$x^$"]\nlearning_rates = [0.001, 0.05]\n[variants.wild]\n'
+    Path("c.toml").write_text(f"{TINY}width = 16\n{variants}learning_rate = 1e30")
+    Path("d.toml").write_text(f"{TINY}width = 16\nlearning_rate = 0.001")
+    flags = "compare c.toml d.toml --seeds 0 1 --out here"
+    printed = command(flags)
+    tuned, wild, plain = results("here")
+    losses = [loss_of(f"here/_-red-x/learning_rate=0.05_seed={seed}") for seed in (0, 1)]
+    assert [run["validation_loss"] for run in tuned["runs"]] == losses
+    assert tuned["tuning"][0]["validation_loss"] == plain["runs"][0]["validation_loss"]
+    assert wild["runs"] == [{"seed": 0}, {"seed": 1}]
+    row = f"_[red]$x^$  0.05*  2 of 2    {np.mean(losses):.4f} ± {np.std(losses, ddof=1):.4f}"
+    assert row in printed
+
+    monkeypatch.delattr(loop, "Learner")
+    assert command(flags).count("(done before)") == 7
+
+
+def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeypatch):
+    Path("c.toml").write_text(TINY.replace('data = "text.txt"', "") + "scan_layers = true")
+    flags = "coord-check c.toml --widths 32 512 --head-size 16 --context 32"
+    assert "Passed" in command(f"{flags} --rule adamw")
+    layer = results("runs/coord-check-c")["layers"]["blocks/attention/logits"]
+    assert np.shape(layer["change"]) == (2, 6)
+    assert "Failed in" in command(f"{flags} --learning-rate 0.001 --out plain", status=1)
+    assert "blocks/mlp/down" in results("plain")["offenders"]
+
+    monkeypatch.delattr(learner, "new_model")
+    assert command(f"{flags} --rule adamw").count("(done before)") == 2
+    assert "`rule` is 'muon'" in command(f"{flags} --rule muon", status=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "message"),
+    [
+        ("sweep", "widths = [16]\ndepths = [1]", "`widths` or `depths`"),
+        ("sweep", "widths = [16, 20]", "`width` (20) must be a multiple"),
+        ("sweep", "widths = 16", "`widths` in c.toml is 16, but it should be a valid list"),
+        ("sweep", "learning_rates = []", "should have at least 1 item"),
+        ("sweep", "lerning_rates = [1]", "Did you mean `learning_rates`?"),
+        ("sweep --widths 16 x", "", "`--widths` is 'x'"),
+        ("sweep --widths 16 --width 16", "", "both `widths` and `width`"),
+        ("sweep --out .", "", "never overwritten"),
+        ("sweep --distributed", "", "one process"),
+        ("compare", "[variants.a]\nk = 2", "in 'a', `k` has no effect"),
+        ("compare", "[variants.a]\n[variants.A]", "would share the folder a"),
+        ("compare", "variants = [1]", "must be sections"),
+        ("compare", "[a]", "The only sections are [variants.NAME]"),
+        ("coord-check", "widths = [16]", "two or more"),
+        ("train", "[variants.a]", "Variants are for"),
+    ],
+)
+def test_refusals(command, monkeypatch, flags, content, message):
+    monkeypatch.delattr(loop, "Learner")
+    Path("c.toml").write_text(TINY + content)
+    name, _, rest = flags.partition(" ")
+    (line,) = command(f"{name} c.toml {rest}", status=1).splitlines()
+    assert message in line
+    assert not Path("runs").exists()
+
+
+def test_flags_override_variants_and_variants_the_file(tmp_path):
+    path = tmp_path / "c.toml"
+    path.write_text("seeds = [1, 2]\nwidths = [32, 64]\n[variants.a]\nseed = 5\n[variants.b]")
+    a, b = plan.load([path], {"width": 96}, list(plan.VARIED))
+    assert (a.grid.seeds, a.config.seed, b.grid.seeds) == (None, 5, [1, 2])
+    assert (a.grid.widths, a.config.width) == (None, 96)
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
+def test_each_experiment_loads_and_shows_its_command(path):
+    assert len(plan.load([path], {}, list(plan.VARIED))) > 1
+    assert f" configs/experiments/{path.name}" in path.read_text()

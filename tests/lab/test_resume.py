@@ -1,0 +1,160 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from optax_mup._lab import checkpoints, entry, folder, learner, settings
+from tests.lab.test_train import TINY, metrics
+
+# The seconds that a record holds differ from run to run.
+KEPT = ("step", "loss", "validation_loss", "norms")
+RUN = f"train {TINY} --steps 40 --checkpoint-every 4 --data text.txt"
+
+pytestmark = pytest.mark.xdist_group("resume")
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
+
+
+def main(flags):
+    return entry.main(flags.split())
+
+
+def saved(run):
+    (step,) = Path(run, "checkpoints").iterdir()
+    return ocp.StandardCheckpointer().restore(step.absolute() / "default")
+
+
+def assert_same_run(one, other):
+    jax.tree.map(np.testing.assert_array_equal, saved(one), saved(other))
+    records = [[[r.get(key) for key in KEPT] for r in metrics(run)] for run in (one, other)]
+    assert records[0] == records[1]
+
+
+def interrupt(monkeypatch, flags, steps):
+    real, left = learner.Learner.step, iter(range(steps))
+
+    def step(self, tokens):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return real(self, tokens)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(learner.Learner, "step", step)
+        assert main(flags) == 130
+
+
+def test_a_run_that_is_killed_three_times_ends_as_an_unbroken_one(tmp_path):
+    command = [Path(sys.executable).with_name("optax-mup"), *f"{RUN} --out a --resume".split()]
+    compiled = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
+    env = os.environ | compiled | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    # While it starts, while it writes a checkpoint, and while it deletes the one before.
+    for sign in ("config.toml", "checkpoints/8.*", "checkpoints/20"):
+        with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
+            while not any(Path("a").glob(sign)) and process.poll() is None:
+                time.sleep(0.001)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    with Path("a/metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+    assert main("train --resume a") == 0
+    assert main(f"{RUN} --out b") == 0
+    assert_same_run("a", "b")
+    assert saved("a")["params"]["blocks/0/mlp/up/kernel"].shape == (16, 64)
+
+
+def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(monkeypatch, capsys):
+    interrupt(monkeypatch, f"{RUN} --out a", 10)
+    assert folder.read_run(Path("a"))["status"] == "interrupted"
+    assert main(f"{RUN} --out whole") == 0
+    os.rename("a", "b")
+    os.rename("text.txt", "moved.txt")
+    assert main("train --resume b --data moved.txt") == 0
+    assert "Resumed after step 8" in capsys.readouterr().out
+    assert_same_run("b", "whole")
+
+    monkeypatch.delattr(learner.Learner, "step")
+    assert main("train --resume b") == 0
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
+    interrupt(monkeypatch, f"{RUN} --out a", 5)
+    config, run = Path("a/config.toml").read_text(), Path("a/run.json").read_text()
+    Path("other.txt").write_text("another text altogether\n" * 50)
+    Path("edited.toml").write_text(config.replace("steps = 40", "steps = 80"))
+    Path("mine").mkdir()
+    Path("mine/config.toml").write_text("mine")
+
+    def refusal(flags):
+        assert main(flags) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    capsys.readouterr()
+    for flags, message in {
+        "train --resume a --learning-rate 0.1": "`learning_rate` is 0.1, but the run in a has 0.05",
+        "train --resume a --rule muon": "`rule` is 'muon'",
+        "train edited.toml --resume a": "`steps` is 80",
+        "train --resume a --data other.txt": "`data` holds another corpus",
+        "train --resume a --out b": "two folders",
+        "train --resume absent": "holds no run",
+        "train --resume": "needs a run",
+        "train --resume --out mine": "never overwritten",
+        f"{RUN} --out a": "add `--resume`",
+    }.items():
+        assert message in refusal(flags)
+    _, lock = folder.claim(settings.load(None, {"out": "a"}), resume=True)
+    assert "another process is working in a" in refusal("train --resume a")
+    lock.release()
+    assert (Path("a/config.toml").read_text(), Path("a/run.json").read_text()) == (config, run)
+    assert os.listdir("mine") == ["config.toml"]
+
+    for file in Path("a/checkpoints/4").rglob("manifest.ocdbt"):
+        file.write_bytes(b"")
+    assert "cannot read the checkpoint" in refusal("train --resume a")
+    assert metrics("a")[-1]["step"] == 4
+    Path("a/run.json").write_text(json.dumps({"format": folder.FORMAT + 1}))
+    assert "Upgrade optax-mup" in refusal("train --resume a")
+
+
+def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):
+    """These are all that format 1 requires."""
+    Path("old").mkdir()
+    Path("old/config.toml").write_text(
+        'data = "text.txt"\nsteps = 40\nrule = "sso"\ncontext = 16\n'
+    )
+    outcome = {"status": "finished", "validation_loss": 1.5, "worst_ratio": 1.0}
+    Path("old/run.json").write_text(json.dumps({"format": 1, "versions": {}} | outcome))
+    config = Path("old/config.toml")
+    config.write_text(
+        config.read_text().replace("text.txt", Path("text.txt").absolute().as_posix())
+    )
+    assert main("train --resume old") == 0
+    assert "validation loss 1.5000" in capsys.readouterr().out
+    assert main("train --resume old --steps 41") == 1
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_checkpoint_restores_on_another_mesh():
+    def on(count):
+        mesh = jax.sharding.Mesh(jax.devices()[:count], ("fsdp",))
+        return {
+            "params": {"w": jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("fsdp")))}
+        }
+
+    checkpoints.Checkpoints(Path("a")).save(3, on(1))
+    restored = checkpoints.Checkpoints(Path("a")).restore(jax.tree.map(lambda x: 0 * x, on(2)))
+    assert restored["params"]["w"].sharding == on(2)["params"]["w"].sharding
+    np.testing.assert_array_equal(restored["params"]["w"], np.arange(8))
