@@ -4,7 +4,7 @@ VENV ?= .venv
 PLATFORM ?= cuda
 EXTRA ?= cuda12
 
-.PHONY: train test lint gpu measure
+.PHONY: train test notebooks lint gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
@@ -12,6 +12,10 @@ train: $(VENV)/has-train
 
 test: $(VENV)/has-dev
 	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+# With one CPU device, as a notebook starts, where the tests have eight.
+notebooks: $(VENV)/has-dev
+	SMALL_NOTEBOOKS=1 JAX_NUM_CPU_DEVICES=1 $(VENV)/bin/python -m pytest -n 2 --nbmake notebooks
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .

@@ -1,6 +1,5 @@
 """Runs the Python blocks of each page in order. A block that does not fit a test is fenced `py`."""
 
-import json
 import re
 from pathlib import Path
 
@@ -17,17 +16,16 @@ PAGES = [
 
 
 def blocks(page):
-    text = page.read_text(encoding="utf-8")
-    if page.suffix == ".ipynb":
-        cells = json.loads(text)["cells"]
-        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    return re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run_and_keep_their_bounds(page):
     names = {"__name__": __name__}
     exec("\n".join(blocks(page)), names)
+    if "check" in names:
+        assert names["check"].passed, names["check"]
+        return
     report = mup.norm_report(names["params"], names["state"], layout=names.get("layout"))
     assert 0.9 < report.worst <= 1.01
 
@@ -38,3 +36,8 @@ def test_links_and_names_exist(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     assert set(re.findall(r"(?<![\w-])mup\.(\w+)", text)) <= set(mup.__all__)
+
+
+def test_the_api_page_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"`mup\.(\w+)\(", text)) == set(mup.__all__)

@@ -30,7 +30,7 @@ def nnx_of(model: Any) -> Any:
 
 
 class Recorder:
-    """Outputs leave by callback, since no value can be returned from inside `scan` or `remat`."""
+    """Outputs leave by callback, since no value can be returned from inside `vmap` or `remat`."""
 
     def __init__(self) -> None:
         self._listening = False
@@ -40,14 +40,13 @@ class Recorder:
         """Records the first floating-point array in `output`."""
         x = next(filter(is_floating, jax.tree.leaves(output)), None)
         if self._listening and x is not None and x.size:
-            jax.debug.callback(functools.partial(self._keep, name), x, ordered=True)
+            jax.debug.callback(functools.partial(self._keep, name), x)
 
     def _keep(self, name: str, x: Any) -> None:
         self._seen.append((name, np.array(x, np.float32)))
 
     def take(self) -> Activations:
         """What was computed since the last time, in order. Repeated calls are numbered."""
-        jax.effects_barrier()
         seen, self._seen = self._seen, []
         calls, before = collections.Counter(name for name, _ in seen), collections.Counter()
         named = {}
@@ -64,7 +63,11 @@ class Recorder:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """For the time of one trace. A user's inner `jit` is undone, or its cache would be used."""
+        """Runs op by op, so that the callbacks come in order and from this thread.
+
+        In a compiled program they can deadlock on a CPU with few cores. And a user's own `jit`
+        might hold a trace that was made without them.
+        """
         linen = sys.modules.get("flax.linen")
         self._listening = True
         try:

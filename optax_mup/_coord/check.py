@@ -52,22 +52,15 @@ def _measure(
             "`build` returned no parameters. For linen or Haiku, return `(model, params)`."
         )
 
-    @jax.jit
-    def probe(params: Any, batch: Any) -> None:
-        with recorder.listening():
-            if activations is None:
-                loss(*assemble(params), batch)
-                return
-        given = activations(*assemble(params), batch)
+    def observe(params: Any) -> Activations:
+        if activations is None:
+            with recorder.listening():
+                loss(*assemble(params), batches[0])
+            return recorder.take()
+        given = activations(*assemble(params), batches[0])
         if not isinstance(given, Mapping):
             raise TypeError("`activations` must return a dict of arrays by the layers' names.")
-        with recorder.listening():
-            for name, x in given.items():
-                recorder.note(str(name), x)
-
-    def observe(params: Any) -> Activations:
-        probe(params, batches[0])
-        return recorder.take()
+        return {str(name): np.asarray(x, np.float32) for name, x in given.items()}
 
     @jax.jit
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
@@ -107,7 +100,8 @@ def coord_check(
     A layer's *size* is the RMS of its output on the first batch, and its *change* the RMS of the
     difference from that output before training. Each has a slope against the width, in logarithms.
     A layer passes if its size's slope is at most `tolerance` before and after training, and its
-    last change's is within `tolerance` of 0.
+    last change's is within `tolerance` of 0. Logits start at a slope of -0.5, and their change may
+    fade more slowly than that, which the verdict then mentions.
 
     The result prints as a table with a verdict. It has `passed`, `verdict`, `offenders`, `widths`
     and `plot()`, and maps each layer's name to its `size` and `change` by width and step, and its
@@ -115,9 +109,9 @@ def coord_check(
 
     Args:
       build: from a width to the initialised model: an NNX module, any tree of parameters, or a
-        pair `(model, params)` as for linen and Haiku. It runs on one device.
+        pair `(model, params)` as for linen and Haiku.
       loss: a scalar, as `loss(model, batch)`, or for a pair as `loss(model, params, batch)`.
-      batches: one for each step. Three to ten are enough.
+      batches: one for each step. Five to twenty are enough.
       optimizer: a transformation, or a function from the width to one.
       widths: two or more. A wide range gives steadier slopes.
       activations: takes the arguments of `loss`, and returns a dict of arrays by name. None

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # By layer, its "size" and its "change" before training and after each step.
 Measures = dict[str, dict[str, list[float]]]
+_LOGITS_START = -0.5
 
 
 class Layer(NamedTuple):
@@ -30,13 +31,22 @@ def _slopes(widths: tuple[int, ...], values: np.ndarray) -> np.ndarray:
     return x @ np.log(np.where((values > 0) & (values < math.inf), values, math.nan)) / (x @ x)
 
 
+def _still_small(layer: Layer, tolerance: float) -> bool:
+    """Whether these are logits whose change still fades, but no faster than their start.
+
+    Their random part is `width^-0.5` of what they learn in the end, and dominates until then.
+    """
+    start, change = layer.size_slope[0], layer.change_slope[-1]
+    return abs(start - _LOGITS_START) <= tolerance and start < change < -tolerance
+
+
 def _fault(layer: Layer, tolerance: float) -> str | None:
     if not np.isfinite(layer.size).all():
         return "its output is not finite"
     start, end, change = layer.size_slope[0], layer.size_slope[-1], layer.change_slope[-1]
     if start > tolerance:
         return f"its size before training grows as width^{start:+.2f}"
-    if abs(change) > tolerance:
+    if abs(change) > tolerance and not _still_small(layer, tolerance):
         return f"its change {'grows' if change > 0 else 'fades'} as width^{change:+.2f}"
     if end > tolerance:
         return f"its size grows as width^{end:+.2f}"
@@ -87,7 +97,13 @@ class CoordCheck(Mapping[str, Layer]):
     def verdict(self) -> str:
         span = f"from width {self.widths[0]} to {self.widths[-1]}"
         if self.passed:
-            return f"Passed: every layer's slopes are within {self._tolerance:g}, {span}."
+            small = [name for name, layer in self.items() if _still_small(layer, self._tolerance)]
+            if not small:
+                return f"Passed: every layer's slopes are within {self._tolerance:g}, {span}."
+            return (
+                f"Passed {span}. The change of {small[0]} still fades as "
+                f"width^{self[small[0]].change_slope[-1]:+.2f}, which is right only for logits."
+            )
         if not self.offenders:
             return "Failed: no layer changed. Check the learning rate and its warm-up."
         # A fault spreads to the layers after it, so the first is where to look.

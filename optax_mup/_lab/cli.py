@@ -100,9 +100,9 @@ def _flags(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _train(path: Path | None, flags: dict[str, Any], resume: str | None) -> None:
     if resume is not None:
-        from optax_mup._lab import folder
+        from optax_mup._lab.resume import config_of
 
-        config = folder.config_to_resume(resume, path, flags)
+        config = config_of(resume, path, flags)
     else:
         config = settings.load(path, flags)
     from optax_mup._lab.train import train

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from numpy.typing import ArrayLike
 
-from optax_mup._lab.config import LAUNCH_KEYS, Config
+from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.corpus import Corpus
 from optax_mup._lab.errors import UserError
 
@@ -66,7 +66,7 @@ def together() -> Iterator[None]:
 
 def require_same_run(config: Config, corpus: Corpus) -> None:
     """Each process draws the whole batch and keeps its share, so all need the same text."""
-    settings = config.model_dump_json(exclude={"data", "tokens", *LAUNCH_KEYS}).encode()
+    settings = config.model_dump_json(exclude={*SOURCE_KEYS, *LAUNCH_KEYS}).encode()
     for name, own in (("settings", zlib.crc32(settings)), ("text", corpus.checksum)):
         sums = _from_each(own)
         if (differs := sums != sums[0]).any():

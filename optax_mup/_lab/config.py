@@ -35,6 +35,7 @@ FREE_KEYS = (
     *("distributed", "mesh_data", "mesh_fsdp", "mesh_tensor"),
     *("accumulation_steps", "checkpoint_every", "log_every"),
 )
+SOURCE_KEYS = ("data", "tokens")
 ACTIVE_EXPERTS = 2
 
 

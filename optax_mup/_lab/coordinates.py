@@ -12,6 +12,7 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiment import Experiment
 from optax_mup._lab.plan import Variant
+from optax_mup._lab.resume import require_unchanged
 
 _STEPS, _MAX_STEPS = 5, 1000
 _HEADS = (2, 4, 8, 16)
@@ -23,7 +24,7 @@ class _Measured(dict[int, Any]):
     def __init__(self, experiment: Experiment, configs: dict[int, Config], checksum: int) -> None:
         self._experiment, self._configs, self._checksum = experiment, configs, checksum
         for width, config in configs.items():
-            folder.require_same_run(self._path(width), config, checksum)
+            require_unchanged(self._path(width), config, checksum)
             if layers := folder.read_run(self._path(width)).get("layers"):
                 super().__setitem__(width, layers)
 

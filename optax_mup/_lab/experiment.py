@@ -14,6 +14,7 @@ from optax_mup._lab.corpus import Corpus
 from optax_mup._lab.errors import Diverged
 from optax_mup._lab.folder import Record
 from optax_mup._lab.plan import Variant
+from optax_mup._lab.resume import require_unchanged
 
 _ENDED = ("finished", "diverged")
 
@@ -45,7 +46,7 @@ class Experiment:
         """Refuses now what would otherwise fail after hours of other runs."""
         path, config = self._place(variant, changes)
         placement.make_mesh(config)
-        folder.require_same_run(path, config, self.corpus(config).checksum)
+        require_unchanged(path, config, self.corpus(config).checksum)
 
     @contextlib.contextmanager
     def running(self, runs: int) -> Iterator[None]:

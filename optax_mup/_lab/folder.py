@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,12 @@ import filelock
 import jax
 import tomli_w
 
-from optax_mup._lab import plots, settings
-from optax_mup._lab.config import FREE_KEYS, LAUNCH_KEYS, Config
+from optax_mup._lab import plots
+from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
 
 FORMAT = 1
 Record = dict[str, Any]
-_SOURCES = ("data", "tokens")
 
 
 def write(path: Path, text: str) -> None:
@@ -46,7 +44,7 @@ def resolved(config: Config) -> dict[str, Any]:
     """Without the launch's keys, the folder can be moved and its config run again."""
     values = config.model_dump(exclude={*LAUNCH_KEYS, *config.idle_keys()}, exclude_none=True)
     return values | {
-        key: str(Path(values[key]).expanduser().absolute()) for key in _SOURCES if key in values
+        key: str(Path(values[key]).expanduser().absolute()) for key in SOURCE_KEYS if key in values
     }
 
 
@@ -76,46 +74,6 @@ def read_records(path: Path) -> list[Record]:
         return [from_json(line) for line in text.split("\n")[:-1] if line]
     except ValueError:
         raise UserError(f"{file} is damaged. Restore it, or move it away.") from None
-
-
-def require_same(path: Path, given: Mapping[str, Any], checksum: int | None = None) -> None:
-    """Refuses settings, or a corpus, other than those with which the run in `path` started."""
-    if not (run := read_run(path)):
-        return
-    saved = run.get("settings") or settings.read(path / "config.toml")
-    saved = {key: field.default for key, field in Config.model_fields.items()} | saved
-    remedy = "Keep it as it was, or give another `--out`."
-    # With a checksum to go by, the corpus may have moved.
-    free = {*FREE_KEYS, *(_SOURCES if "checksum" in run or checksum is None else ())}
-    for key, value in given.items():
-        if key not in free and value != saved[key]:
-            raise UserError(
-                f"`{key}` is {value!r}, but the run in {path} has {saved[key]!r}. {remedy}"
-            )
-    if checksum is not None and checksum != run.get("checksum", checksum):
-        key = "tokens" if saved["tokens"] else "data"
-        raise UserError(f"`{key}` holds another corpus than the run in {path} started on. {remedy}")
-
-
-def require_same_run(path: Path, config: Config, checksum: int) -> None:
-    given = config.model_dump(exclude=config.idle_keys()) | resolved(config)
-    require_same(path, given, checksum)
-
-
-def config_to_resume(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config:
-    """Of the run in the folder `named`, or else in `out`, where one need not have started yet."""
-    out = named or flags.get("out") or settings.load(file, flags).out
-    if not out:
-        raise UserError("`--resume` needs a run. Give it the folder, or set `--out`.")
-    path = Path(out).expanduser()
-    if Path(flags.get("out", out)).expanduser().resolve() != path.resolve():
-        raise UserError("`--resume` and `--out` name two folders. A run stays in its own.")
-    if read_run(path):
-        require_same(path, flags)
-        file = file or path / "config.toml"
-    elif named:
-        raise UserError(f"{named} holds no run to resume. Give `--resume` a run folder.")
-    return settings.load(file, {**flags, "out": out})
 
 
 def claim(config: Config, resume: bool) -> tuple[Path, filelock.BaseFileLock]:

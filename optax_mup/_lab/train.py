@@ -8,6 +8,7 @@ from optax_mup._lab import cluster, data, folder, loop, placement, rules, termin
 from optax_mup._lab.config import Config
 from optax_mup._lab.corpus import Corpus
 from optax_mup._lab.folder import Log, Record, RunFolder
+from optax_mup._lab.resume import require_unchanged
 
 
 def load_corpus(config: Config) -> Corpus:
@@ -48,7 +49,7 @@ def train(config: Config, resume: bool = False) -> None:
     with cluster.together():
         mesh, corpus = placement.make_mesh(config), load_corpus(config)
         if resume:
-            folder.require_same_run(path, config, corpus.checksum)
+            require_unchanged(path, config, corpus.checksum)
             before = folder.read_run(path)
     cluster.require_same_run(config, corpus)
     if cluster.from_leader(before.get("status", "new")) == "finished":

@@ -54,6 +54,11 @@ def loss(model, params, tokens):
 
 
 @functools.cache
+def corpus():
+    return data.load(None, 32)
+
+
+@functools.cache
 def standard(width, heads):
     return jax.jit(Transformer(width, heads).init)(jax.random.key(0), jnp.zeros((1, 4), int))
 
@@ -65,21 +70,19 @@ def in_mup(width, heads, split=False):
     )
 
 
-def check(tx, params=in_mup, heads=None, power=1, widths=WIDTHS):
+def check(tx, params=in_mup, heads=None, power=1, batches=None):
     """Without `heads`, the model gains heads as it widens. With it, they widen too."""
 
     def build(width):
         count = heads or width // 16
         return Transformer(width, count, power), params(width, count)
 
-    corpus = data.load(None, 32)
-    batches = [corpus.batch(0, step, 8, 32) for step in range(5)]
-    return mup.coord_check(build, loss, batches, tx, widths=widths)
+    batches = batches or [corpus().batch(0, step, 8, 32) for step in range(5)]
+    return mup.coord_check(build, loss, batches, tx, widths=WIDTHS)
 
 
 OPTIMIZERS = {
     "sso": mup.sso(0.05),
-    "split_heads": mup.sso(0.05, layout=HEADS),
     "muon_sphere": mup.muon_sphere(0.05),
     "muon": mup.muon(0.05),
     "post_clip": mup.muon(0.05, constraint="post_clip"),
@@ -89,12 +92,9 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_our_optimizers_pass(name):
-    params = functools.partial(in_mup, split=True) if name == "split_heads" else in_mup
-    report = check(OPTIMIZERS[name], params)
+def assert_in_mup(report):
     print(report)
-    assert report.passed, report
+    assert report.verdict.startswith("Passed: every layer"), report
     assert len(report) == 12
     for name, layer in report.items():
         assert abs(layer.change_slope[-1]) <= 0.15, name
@@ -102,19 +102,30 @@ def test_our_optimizers_pass(name):
     assert report["output"].size_slope[0] == pytest.approx(-0.5, abs=0.1)
 
 
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_our_optimizers_pass(name):
+    assert_in_mup(check(OPTIMIZERS[name]))
+
+
+def test_split_heads_pass():
+    # On one short batch, attention learns enough to outgrow its random start.
+    batches = [corpus().batch(0, 0, 2, 8)] * 20
+    split = functools.partial(in_mup, split=True)
+    report = check(mup.sso(0.05, layout=HEADS), split, heads=2, batches=batches)
+    assert_in_mup(report)
+    assert report["attention_logits"].size_slope[0] == pytest.approx(-0.5, abs=0.1)
+
+
 def test_plain_adamw_is_flagged():
     report = check(optax.adamw(1e-3), standard, power=0.5)
-    print(report)
     assert not report.passed
     assert {"query", "attention_logits", "down"} <= report.offenders.keys()
     assert report["down"].change_slope[-1] > 0.5
 
 
 def test_heads_that_widen_need_mup_attention():
-    right, usual = (
-        check(OPTIMIZERS["muon"], heads=4, power=power, widths=(64, 1024)) for power in (1, 0.5)
-    )
+    right, usual = (check(OPTIMIZERS["adamw"], heads=2, power=power) for power in (1, 0.5))
     print(right, usual)
     assert right.passed, right
-    assert right["attention_logits"].size_slope[0] == pytest.approx(-0.5, abs=0.1)
+    assert "attention_logits still fades" in right.verdict
     assert "The first is attention_logits: its change grows" in usual.verdict

@@ -20,7 +20,7 @@ def test_a_folder_validates_on_its_own_file_and_a_file_on_its_end():
     assert isinstance(corpus.tokens, np.memmap)
     assert corpus.vocabulary == 310
     assert set(corpus.batch(0, 0, 64, 8).ravel()) == set(range(280, 300))
-    assert set(corpus.validation(4, 8).ravel()) == set(range(290, 310))
+    assert set(corpus.validation(8, 8).ravel()) == set(range(290, 310))
     alone = token_files.load("set/train.bin", 50304, 8)
     assert (alone.vocabulary, alone.validation(4, 8).max()) == (50304, 299)
 

@@ -1,0 +1,50 @@
+"""Decides whether a run that a folder holds may go on with the settings now given."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from optax_mup._lab import settings
+from optax_mup._lab.config import FREE_KEYS, SOURCE_KEYS, Config
+from optax_mup._lab.errors import UserError
+from optax_mup._lab.folder import read_run, resolved
+
+
+def _require_same(path: Path, given: Mapping[str, Any], checksum: int | None = None) -> None:
+    """Refuses settings, or a corpus, other than those with which the run in `path` started."""
+    if not (run := read_run(path)):
+        return
+    saved = run.get("settings") or settings.read(path / "config.toml")
+    saved = {key: field.default for key, field in Config.model_fields.items()} | saved
+    remedy = "Keep it as it was, or give another `--out`."
+    # With a checksum to go by, the corpus may have moved.
+    free = {*FREE_KEYS, *(SOURCE_KEYS if "checksum" in run or checksum is None else ())}
+    for key, value in given.items():
+        if key not in free and value != saved[key]:
+            raise UserError(
+                f"`{key}` is {value!r}, but the run in {path} has {saved[key]!r}. {remedy}"
+            )
+    if checksum is not None and checksum != run.get("checksum", checksum):
+        key = "tokens" if saved["tokens"] else "data"
+        raise UserError(f"`{key}` holds another corpus than the run in {path} started on. {remedy}")
+
+
+def require_unchanged(path: Path, config: Config, checksum: int) -> None:
+    given = config.model_dump(exclude=config.idle_keys()) | resolved(config)
+    _require_same(path, given, checksum)
+
+
+def config_of(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config:
+    """Of the run in the folder `named`, or else in `out`, where one need not have started yet."""
+    out = named or flags.get("out") or settings.load(file, flags).out
+    if not out:
+        raise UserError("`--resume` needs a run. Give it the folder, or set `--out`.")
+    path = Path(out).expanduser()
+    if Path(flags.get("out", out)).expanduser().resolve() != path.resolve():
+        raise UserError("`--resume` and `--out` name two folders. A run stays in its own.")
+    if read_run(path):
+        _require_same(path, flags)
+        file = file or path / "config.toml"
+    elif named:
+        raise UserError(f"{named} holds no run to resume. Give `--resume` a run folder.")
+    return settings.load(file, {**flags, "out": out})
