@@ -101,7 +101,7 @@ def coord_check(
     difference from that output before training. Each has a slope against the width, in logarithms.
     A layer passes if its size's slope is at most `tolerance` before and after training, and its
     last change's is within `tolerance` of 0. Logits start at a slope of -0.5, and their change may
-    fade more slowly than that, which the verdict then mentions.
+    fade as fast, which the verdict then mentions.
 
     The result prints as a table with a verdict. It has `passed`, `verdict`, `offenders`, `widths`
     and `plot()`, and maps each layer's name to its `size` and `change` by width and step, and its

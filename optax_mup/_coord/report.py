@@ -37,7 +37,7 @@ def _still_small(layer: Layer, tolerance: float) -> bool:
     Their random part is `width^-0.5` of what they learn in the end, and dominates until then.
     """
     start, change = layer.size_slope[0], layer.change_slope[-1]
-    return abs(start - _LOGITS_START) <= tolerance and start < change < -tolerance
+    return abs(start - _LOGITS_START) <= tolerance and start - tolerance <= change < -tolerance
 
 
 def _fault(layer: Layer, tolerance: float) -> str | None:
