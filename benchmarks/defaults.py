@@ -32,6 +32,8 @@ class Run(NamedTuple):
     rate: float = CONFIG.learning_rate
     radius: float = CONFIG.radius
     momentum: float = CONFIG.momentum
+    # Multiplies the embedding that `initialize` draws.
+    embedding: float = 1.0
     seed: int = 0
 
     @property
@@ -69,6 +71,7 @@ def step(graph: Any, kind: tuple, numbers: tuple, params: Any, state: Any, token
 def validation_loss(corpus: Corpus, run: Run) -> float:
     graph, params = learner.blank_model(CONFIG, corpus.vocabulary)
     params = mup.initialize(jax.random.key(run.seed), params, radius=run.radius, layout=run.layout)
+    params["embed"] = jax.tree.map(lambda x: run.embedding * x, params["embed"])
     state, shape = jax.jit(optimizer(run).init)(params), (CONFIG.batch_size, CONFIG.context)
     for i in range(CONFIG.steps):
         params, state = step(

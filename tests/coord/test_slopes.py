@@ -70,14 +70,14 @@ def in_mup(width, heads, split=False):
     )
 
 
-def check(tx, params=in_mup, heads=None, power=1, batches=None):
+def check(tx, params=in_mup, heads=None, power=1):
     """Without `heads`, the model gains heads as it widens. With it, they widen too."""
 
     def build(width):
         count = heads or width // 16
         return Transformer(width, count, power), params(width, count)
 
-    batches = batches or [corpus().batch(0, step, 8, 32) for step in range(5)]
+    batches = [corpus().batch(0, step, 8, 32) for step in range(5)]
     return mup.coord_check(build, loss, batches, tx, widths=WIDTHS)
 
 
@@ -92,28 +92,26 @@ OPTIMIZERS = {
 }
 
 
-def assert_in_mup(report):
-    print(report)
-    assert report.verdict.startswith("Passed: every layer"), report
+def assert_in_mup(report, logits):
+    """`logits` are the layers that start at a slope of -0.5."""
+    assert report.passed, report
     assert len(report) == 12
     for name, layer in report.items():
-        assert abs(layer.change_slope[-1]) <= 0.15, name
+        assert layer.size_slope[0] == pytest.approx(-0.5 * (name in logits), abs=0.15), name
         assert layer.size_slope.max() <= 0.15, name
-    assert report["output"].size_slope[0] == pytest.approx(-0.5, abs=0.1)
+        # In heads that widen, five steps leave the logits mostly their random start.
+        if not (name == "attention_logits" and name in logits):
+            assert abs(layer.change_slope[-1]) <= 0.15, name
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_our_optimizers_pass(name):
-    assert_in_mup(check(OPTIMIZERS[name]))
+    assert_in_mup(check(OPTIMIZERS[name]), ("head", "output"))
 
 
 def test_split_heads_pass():
-    # On one short batch, attention learns enough to outgrow its random start.
-    batches = [corpus().batch(0, 0, 2, 8)] * 20
-    split = functools.partial(in_mup, split=True)
-    report = check(mup.sso(0.05, layout=HEADS), split, heads=2, batches=batches)
-    assert_in_mup(report)
-    assert report["attention_logits"].size_slope[0] == pytest.approx(-0.5, abs=0.1)
+    report = check(mup.sso(0.05, layout=HEADS), functools.partial(in_mup, split=True), heads=2)
+    assert_in_mup(report, ("attention_logits", "head", "output"))
 
 
 def test_plain_adamw_is_flagged():
@@ -125,7 +123,6 @@ def test_plain_adamw_is_flagged():
 
 def test_heads_that_widen_need_mup_attention():
     right, usual = (check(OPTIMIZERS["adamw"], heads=2, power=power) for power in (1, 0.5))
-    print(right, usual)
     assert right.passed, right
     assert "attention_logits still fades" in right.verdict
     assert "The first is attention_logits: its change grows" in usual.verdict

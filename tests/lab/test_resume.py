@@ -60,7 +60,7 @@ def test_a_run_that_is_killed_three_times_ends_as_an_unbroken_one(tmp_path):
     compiled = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
     env = os.environ | compiled | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     # While it starts, while it writes a checkpoint, and while it deletes the one before.
-    for sign in ("config.toml", "checkpoints/8.*", "checkpoints/20"):
+    for sign in ("config.toml", "checkpoints/[12]?.*", "checkpoints/3?"):
         with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
             while not any(Path("a").glob(sign)) and process.poll() is None:
                 time.sleep(0.001)
