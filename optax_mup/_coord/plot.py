@@ -25,7 +25,7 @@ class _Picture(Figure):
 
 def draw(check: "CoordCheck") -> Figure:
     figure = _Picture(figsize=(13, 4.4), layout="constrained")
-    panels, named = figure.subplots(1, 3), list(check.offenders)[:_NAMED]
+    panels, named = figure.subplots(1, 3, sharey=True), list(check.offenders)[:_NAMED]
     styles = {name: (f"C{i}", literal(name), 2) for i, name in enumerate(named)}
     lines = {}
     for name, layer in check.items():
@@ -39,11 +39,12 @@ def draw(check: "CoordCheck") -> Figure:
     steps = next(iter(check.values())).size.shape[1] - 1
     titles = ("Size before training", f"Size after step {steps}", f"Change after step {steps}")
     for axes, title in zip(panels, titles, strict=True):
-        axes.set(title=title, xlabel="width", ylabel="RMS", xscale="log")
+        axes.set(title=title, xlabel="width", xscale="log")
         if axes.lines:
             axes.set_yscale("log")
         axes.set_xticks(check.widths, [str(width) for width in check.widths])
         axes.set_xticks([], minor=True)
+    panels[0].set_ylabel("RMS")
     panels[-1].legend(lines.values(), lines, fontsize="small", loc=(1.02, 0))
     figure.suptitle(literal(check.verdict))
     return figure
