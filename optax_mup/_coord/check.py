@@ -19,7 +19,11 @@ _MAX_STEPS = 1000
 
 def _take_apart(built: Any, recorder: Recorder) -> tuple[Any, _Assemble]:
     if type(built) is tuple and len(built) == 2:
-        return built[1], lambda params: (built[0], params)
+        model, given = built
+        if isinstance(given, Mapping) and "params" in given and len(given) > 1:
+            # Linen's other collections, such as batch statistics, are not trained.
+            return {"params": given["params"]}, lambda params: (model, {**given, **params})
+        return given, lambda params: (model, params)
     if nnx := nnx_of(built):
         graph, params, rest = nnx.split(recorder.wired(built), nnx.Param, ...)
         # A copy of the rest belongs to the current trace, so dropout and batch norm can update it.
@@ -114,8 +118,9 @@ def coord_check(
       batches: one for each step. Five to twenty are enough.
       optimizer: a transformation, or a function from the width to one.
       widths: two or more. A wide range gives steadier slopes.
-      activations: takes the arguments of `loss`, and returns a dict of arrays by name. None
-        captures the output of every linen or NNX module that `loss` calls.
+      activations: takes the arguments of `loss`, and returns a dict of arrays by name, in the
+        order of the layers. None captures the output of every linen or NNX module that `loss`
+        calls.
       tolerance: of the slopes.
       cache: receives each width's measurements, as plain dicts and lists. A width that it already
         holds is not run again, so use a new one when anything but `widths` changes.

@@ -112,9 +112,9 @@ def _train(path: Path | None, flags: dict[str, Any], resume: str | None) -> None
 
 def _experiment(command: str, paths: Sequence[Path], flags: dict[str, Any]) -> None:
     keys = list(_COMMANDS[command][1])
-    variants = plan.load(paths, flags, keys, several=command != "coord-check")
+    variants = plan.load(command, paths, flags, keys)
     # The same command then finds the same folder, which is what lets it be restarted.
-    name = paths[0].stem if len(paths) == 1 else "+".join(variant.slug for variant in variants)
+    name = paths[0].stem if len(paths) == 1 else "+".join(sorted(v.slug for v in variants))
     name = variants[0].slug if name == "config" else name[:100]
     out = Path(variants[0].config.out or Path("runs", f"{command}-{name}")).expanduser()
     from optax_mup._lab import compare, coordinates, sweep

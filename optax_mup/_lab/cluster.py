@@ -1,8 +1,11 @@
 """Joins the processes of a run, and makes them start or stop together."""
 
 import contextlib
+import time
+import uuid
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +15,9 @@ from numpy.typing import ArrayLike
 from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.corpus import Corpus
 from optax_mup._lab.errors import UserError
+
+# How long a network disk may take to show a new file to the other hosts.
+_DISK_SECONDS = 5
 
 
 def join(config: Config) -> None:
@@ -43,13 +49,25 @@ def _from_each(numbers: ArrayLike) -> np.ndarray:
     return process_allgather(own, tiled=True) if jax.process_count() > 1 else own
 
 
-def all_agree(holds: bool) -> bool:
-    return bool(_from_each(holds).all())
-
-
 def from_leader(text: str) -> str:
     length = _from_each(len(text))[0]
     return "".join(map(chr, _from_each([*map(ord, text.ljust(length)[:length])])[0]))
+
+
+def all_see(folder: Path) -> bool:
+    """Whether the leader's folder is on a shared disk, and not just one of the same name."""
+    if jax.process_count() == 1:
+        return True
+    sign = folder / f".{uuid.uuid4().hex}"
+    if leads():
+        sign.touch()
+    sign, deadline = folder / from_leader(sign.name), time.monotonic() + _DISK_SECONDS
+    while not sign.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = bool(_from_each(sign.exists()).all())
+    if leads():
+        sign.unlink()
+    return seen
 
 
 @contextlib.contextmanager

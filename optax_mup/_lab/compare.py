@@ -159,7 +159,9 @@ def compare(variants: Sequence[Variant], out: Path) -> None:
     for variant in variants:
         for rate, seed in itertools.product(*_grid(variant)):
             experiment.check(variant, learning_rate=rate, seed=seed)
-    with experiment.running(sum(len(rates + seeds) - 1 for rates, seeds in map(_grid, variants))):
+    with experiment.running(
+        "compare", sum(len(rates + seeds) - 1 for rates, seeds in map(_grid, variants))
+    ):
         entries = [_entry(experiment, variant) for variant in variants]
     results = [
         {

@@ -15,7 +15,6 @@ from optax_mup._lab.plan import Variant
 from optax_mup._lab.resume import require_unchanged
 
 _STEPS, _MAX_STEPS = 5, 1000
-_HEADS = (2, 4, 8, 16)
 
 
 class _Measured(dict[int, Any]):
@@ -41,7 +40,7 @@ class _Measured(dict[int, Any]):
 
 
 def check(variant: Variant, steps: int | None, out: Path) -> None:
-    widths = variant.grid.widths or [heads * variant.config.head_size for heads in _HEADS]
+    widths = variant.grid.widths or []
     steps = steps or _STEPS
     if len(widths) < 2:
         raise UserError("a slope needs two or more `widths`. Add one.")
@@ -59,9 +58,9 @@ def check(variant: Variant, steps: int | None, out: Path) -> None:
     def loss(model: Any, tokens: jax.Array) -> jax.Array:
         return learner.loss_and_signals(rules.seen(config, model), tokens)[0]
 
-    shape = (config.batch_size, config.context)
+    shape = (config.batch_size // config.accumulation_steps, config.context)
     batches = [corpus.batch(config.seed, step, *shape) for step in range(steps)]
-    with experiment.running(len(widths)):
+    with experiment.running("coord-check", len(widths)):
         for width in measured:
             experiment.count(f"width {width}: measured (done before)")
         tx = rules.optimizer(config)

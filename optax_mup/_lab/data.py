@@ -8,6 +8,7 @@ import numpy as np
 
 from optax_mup._lab.corpus import HELD_OUT_PARTS, Corpus
 from optax_mup._lab.errors import UserError
+from optax_mup._lab.folder import MARK
 
 MAX_BYTES = 2**31
 
@@ -15,7 +16,10 @@ MAX_BYTES = 2**31
 def _visible_files(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        # A run's own files would change the text under it, so that it could not resume.
+        folders[:] = [
+            name for name in folders if name[0] != "." and not Path(parent, name, MARK).exists()
+        ]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(filter(Path.is_file, files))
 

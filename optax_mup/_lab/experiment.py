@@ -49,8 +49,8 @@ class Experiment:
         require_unchanged(path, config, self.corpus(config).checksum)
 
     @contextlib.contextmanager
-    def running(self, runs: int) -> Iterator[None]:
-        _, lock = folder.claim(Config(out=str(self.path)), resume=True)
+    def running(self, command: str, runs: int) -> Iterator[None]:
+        _, lock = folder.claim(Config(out=str(self.path)), resume=True, command=command)
         self.bars.update(self._runs, total=runs)
         try:
             with self.bars:

@@ -1,5 +1,6 @@
 """A run's folder. Later releases must open what this writes, so its format is numbered."""
 
+import contextlib
 import importlib.metadata
 import itertools
 import json
@@ -17,6 +18,8 @@ from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
 
 FORMAT = 1
+# Names the command that a folder belongs to.
+MARK = ".claimed"
 Record = dict[str, Any]
 
 
@@ -67,35 +70,50 @@ def read_run(path: Path) -> Record:
 
 
 def read_records(path: Path) -> list[Record]:
+    """Of a run that has made at least one."""
     file = path / "metrics.jsonl"
-    text = file.read_text(encoding="utf-8") if file.exists() else ""
-    try:
+    with contextlib.suppress(OSError, ValueError):
         # What follows the last line end is a record that a kill cut short.
-        return [from_json(line) for line in text.split("\n")[:-1] if line]
-    except ValueError:
-        raise UserError(f"{file} is damaged. Restore it, or move it away.") from None
+        if lines := file.read_text(encoding="utf-8").split("\n")[:-1]:
+            return [from_json(line) for line in lines if line]
+    raise UserError(f"{file} is missing or damaged. Restore it, or move its folder away.")
 
 
-def claim(config: Config, resume: bool) -> tuple[Path, filelock.BaseFileLock]:
-    """A folder that is empty, or with `resume` one of ours, and the lock that keeps others out."""
+def _take(path: Path, resume: bool, command: str) -> bool:
+    mark = path / MARK
+    if resume and (mark.exists() or read_run(path)):
+        # A kill can leave the mark empty.
+        owner = (mark.read_text(encoding="utf-8") or command) if mark.exists() else "train"
+        if owner != command:
+            raise UserError(f"{path} belongs to `optax-mup {owner}`. Give another `--out`.")
+        return True
+    try:
+        path.mkdir(exist_ok=True)
+        if any(path.iterdir()):
+            return False
+        # Creating the file claims the folder, even against a run that starts with this one.
+        with mark.open("x", encoding="utf-8") as file:
+            file.write(command)
+    except FileExistsError:
+        return False
+    return True
+
+
+def claim(
+    config: Config, resume: bool, command: str = "train"
+) -> tuple[Path, filelock.BaseFileLock]:
+    """A folder that is empty, or with `resume` the command's own, and a lock against others."""
     if config.out is None:
         names = (Path("runs", f"{config.rule}-{number}") for number in itertools.count(1))
     else:
         names = [Path(config.out).expanduser()]
     for path in names:
-        mark = path / ".claimed"
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            if not (resume and (mark.exists() or read_run(path))):
-                if any(path.iterdir()):
-                    continue
-                # Creating the file claims the folder, even against a run that starts with this one.
-                mark.touch(exist_ok=False)
-            lock = filelock.FileLock(path / ".lock", timeout=0)
-            lock.acquire()
-            return path, lock
-        except FileExistsError:
-            continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if _take(path, resume, command):
+                lock = filelock.FileLock(path / ".lock", timeout=0)
+                lock.acquire()
+                return path, lock
         except filelock.Timeout:
             raise UserError(
                 f"another process is working in {path}. Wait for it, or give another `--out`."

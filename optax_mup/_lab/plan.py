@@ -34,6 +34,7 @@ class Grid(pydantic.BaseModel):
 
 # The config's key that each of the grid's varies.
 VARIED = {"learning_rates": "learning_rate", "widths": "width", "depths": "layers", "seeds": "seed"}
+_HEADS = {"sweep": (2, 4, 8), "coord-check": (2, 4, 8, 16)}
 
 
 class Variant(NamedTuple):
@@ -55,10 +56,17 @@ def _layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]
     return {k: v for k, v in below.items() if VARIED.get(k) not in above} | dict(above)
 
 
-def _variant(
-    name: str, path: Path | None, values: Mapping[str, Any], flags: Mapping[str, Any]
-) -> Variant:
+def _default_widths(command: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    size = values.get("head_size", Config().head_size)
+    has_size = command == "sweep" and values.keys() & {"width", "depths"}
+    if command not in _HEADS or has_size or not (isinstance(size, int) and size > 0):
+        return {}
+    return {"widths": [heads * size for heads in _HEADS[command]]}
+
+
+def _variant(command: str, name: str, path: Path | None, values: Any, flags: Any) -> Variant:
     values = _layer(values, flags)
+    values = _default_widths(command, values) | values
 
     def part(kind: Any, chosen: Mapping[str, Any]) -> Any:
         own = {key: value for key, value in chosen.items() if key in kind.model_fields}
@@ -77,7 +85,7 @@ def _variant(
 
 
 def load(
-    paths: Sequence[Path], flags: Mapping[str, Any], keys: Sequence[str], several: bool = True
+    command: str, paths: Sequence[Path], flags: Mapping[str, Any], keys: Sequence[str]
 ) -> list[Variant]:
     """One variant for each file, or for each of its [variants.NAME]. `keys` are the grid's."""
     known, variants = [*Config.model_fields, *keys], []
@@ -86,7 +94,10 @@ def load(
             raise UserError(f"the flags set both `{key}` and `{VARIED[key]}`. Remove one.")
     for path in paths or [None]:
         values = settings.read(path)
-        settings.check_keys(path, values, known + ["variants"] * several)
+        settings.check_keys(path, values, known + ["variants"] * (command != "coord-check"))
+        if not values.keys() & {*keys, "variants"}:
+            # In a training config, this is where the training run goes.
+            values.pop("out", None)
         # A run folder's config is better known by the folder's name.
         stem = path and (path.absolute().parent.name if path.stem == "config" else path.stem)
         tables = values.pop("variants", {stem or flags.get("rule", Config().rule): {}})
@@ -95,7 +106,7 @@ def load(
         for name, own in tables.items():
             settings.check_keys(path, own, known)
             try:
-                variants.append(_variant(name, path, _layer(values, own), flags))
+                variants.append(_variant(command, name, path, _layer(values, own), flags))
             except UserError as error:
                 raise UserError(f"in {name!r}, {error}") if own or paths[1:] else error from None
     seen: dict[str, str] = {}

@@ -17,7 +17,6 @@ from optax_mup._lab.plan import Variant
 from optax_mup._tables import literal, table
 
 _RATE_FACTORS = (0.25, 0.5, 1, 2, 4)
-_WIDTH_FACTORS = (2, 4, 8)
 
 
 class Optimum(NamedTuple):
@@ -55,8 +54,7 @@ def _grid(variant: Variant) -> tuple[str, list[int], list[float], list[int]]:
     if grid.widths and grid.depths:
         raise UserError("a sweep varies `widths` or `depths`. Remove one.")
     rates = grid.learning_rates or [config.learning_rate * factor for factor in _RATE_FACTORS]
-    widths = [config.head_size * factor for factor in _WIDTH_FACTORS]
-    widths = grid.widths or ([config.width] if "width" in config.model_fields_set else widths)
+    widths = grid.widths or [config.width]
     axis, sizes = ("layers", grid.depths) if grid.depths else ("width", widths)
     return axis, sizes, rates, grid.seeds or [config.seed]
 
@@ -112,7 +110,7 @@ def sweep(variants: Sequence[Variant], out: Path) -> None:
     for variant, changes in runs:
         experiment.check(variant, **changes)
     groups = []
-    with experiment.running(len(runs)):
+    with experiment.running("sweep", len(runs)):
         for variant, (axis, sizes, rates, seeds) in zip(variants, grids, strict=True):
             groups.append([])
             for size in sizes:

@@ -7,6 +7,7 @@ from rich.console import Console
 from optax_mup._lab import cluster, data, folder, loop, placement, rules, terminal, token_files
 from optax_mup._lab.config import Config
 from optax_mup._lab.corpus import Corpus
+from optax_mup._lab.errors import UserError
 from optax_mup._lab.folder import Log, Record, RunFolder
 from optax_mup._lab.resume import require_unchanged
 
@@ -60,7 +61,13 @@ def train(config: Config, resume: bool = False) -> None:
     with cluster.together():
         log = RunFolder(config, corpus.checksum, resume) if cluster.leads() else Log()
     log.path = Path(cluster.from_leader(str(log.path)))
-    shared = cluster.all_agree((log.path / "run.json").exists())
+    shared = cluster.all_see(log.path)
+    with cluster.together():
+        if not shared and cluster.leads() and any(log.path.glob("checkpoints/*")):
+            raise UserError(
+                f"the checkpoint in {log.path} is not on a disk that every process sees. Move the "
+                "folder to one."
+            )
     _announce(console, config, corpus)
     if mesh.size > 1:
         console.print("Mesh: " + ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items()))

@@ -110,6 +110,18 @@ def test_linen_inside_scan_remat_and_a_jit_that_has_already_run():
     ]
 
 
+def test_linens_batch_statistics_are_not_trained():
+    def build(width):
+        model = nn.BatchNorm(use_running_average=True, use_bias=False, epsilon=0)
+        return model, model.init(jax.random.key(0), BATCHES[0])
+
+    report = mup.coord_check(
+        build, lambda m, p, x: m.apply(p, x).mean(), BATCHES, SGD, widths=WIDTHS
+    )
+    # Only the scale moves, by a third of the rate at each step.
+    np.testing.assert_allclose(report["output"].change[0], [0, 0.1 / 3, 0.2 / 3], rtol=1e-5)
+
+
 class Stateful(nnx.Module):
     def __init__(self, width):
         rngs = nnx.Rngs(0)

@@ -69,6 +69,11 @@ def test_a_sweep_skips_its_runs_and_refuses_other_settings(command, monkeypatch)
     monkeypatch.delattr(loop, "Learner")
     assert command(flags).count("(done before)") == 3
     assert "`steps` is 11, but the run in" in command(f"{flags} --steps 11", status=1)
+    assert "belongs to `optax-mup sweep`" in command("compare c.toml --out runs/sweep-c", status=1)
+    run = "runs/sweep-c/c/layers=1_learning_rate=0.05_seed=0"
+    assert "belongs to `optax-mup train`" in command(f"{flags} --out {run}", status=1)
+    Path(run, "metrics.jsonl").unlink()
+    assert "metrics.jsonl is missing or damaged" in command(flags, status=1)
 
 
 def test_a_comparison_tunes_on_the_first_seed(command, monkeypatch):
@@ -135,12 +140,17 @@ def test_refusals(command, monkeypatch, flags, content, message):
 def test_flags_override_variants_and_variants_the_file(tmp_path):
     path = tmp_path / "c.toml"
     path.write_text("seeds = [1, 2]\nwidths = [32, 64]\n[variants.a]\nseed = 5\n[variants.b]")
-    a, b = plan.load([path], {"width": 96}, list(plan.VARIED))
+    a, b = plan.load("compare", [path], {"width": 96}, list(plan.VARIED))
     assert (a.grid.seeds, a.config.seed, b.grid.seeds) == (None, 5, [1, 2])
     assert (a.grid.widths, a.config.width) == (None, 96)
 
 
+def test_default_widths_follow_the_head_size():
+    (variant,) = plan.load("sweep", [], {"head_size": 48}, list(plan.VARIED))
+    assert variant.grid.widths == [96, 192, 384]
+
+
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_each_experiment_loads_and_shows_its_command(path):
-    assert len(plan.load([path], {}, list(plan.VARIED))) > 1
+    assert len(plan.load("compare", [path], {}, list(plan.VARIED))) > 1
     assert f" configs/experiments/{path.name}" in path.read_text()

@@ -113,6 +113,7 @@ def test_files_saved_on_windows_read_as_clean_ones(tmp_path):
 
 def test_a_folder_gives_its_visible_text_in_order(tmp_path):
     files = {"b/c.md": b"2" * 90, "a.txt": b"1" * 90, ".git/x": b"3", "d.png": b"\x89PNG\0"}
+    files |= {"run/.claimed": b"train", "run/config.toml": b"4"}
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)

@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -53,6 +54,17 @@ def test_two_processes_train_as_one_does():
     assert "validation loss" not in printed[1]
     assert os.listdir("runs") == ["sso-1"]
     assert "coordinator" not in Path("runs/sso-1/config.toml").read_text()
+
+    # The two wrote one checkpoint together, and one process on another mesh takes it up.
+    run = Path("runs/sso-1/run.json")
+    finished = json.loads(run.read_text())
+    run.write_text(json.dumps(finished | {"status": "running"}))
+    assert (
+        entry.main(["train", "--resume", "runs/sso-1", "--mesh-fsdp", "1", "--mesh-tensor", "1"])
+        == 0
+    )
+    assert json.loads(run.read_text())["validation_loss"] == finished["validation_loss"]
+    assert os.listdir("runs/sso-1/checkpoints") == ["10"]
 
     assert entry.main(RUN.split()) == 0
     for two, one in zip(metrics("runs/sso-1"), metrics("runs/sso-2"), strict=True):
