@@ -108,7 +108,7 @@ def initialize(
     def resize(noise: dict[str, Array], radius: Array) -> dict[str, Array]:
         jobs = []
         for leaf in leaves:
-            size = radius if leaf.radius is None else leaf.radius
+            size: Any = radius if leaf.radius is None else leaf.radius
             if not leaf.hidden:
                 size = jnp.minimum(size, _EMBEDDING_START if leaf.role == "embedding" else 1)
             fields = {"weight": noise[leaf.path], "bound": size * norms.unit(leaf, rms=False)}

@@ -118,7 +118,7 @@ def _lines(axes: Axes, entries: Sequence[Entry], read: Callable[[Record], Any], 
 
 def _figure(entries: Sequence[Entry]) -> Figure:
     figure = Figure(figsize=(12, 5.5 + 0.25 * len(entries)), layout="constrained")
-    top, bottom = figure.subfigures(2, 1)
+    top, bottom = figure.subfigures(2, 1, squeeze=False)[:, 0]
     dotted = {
         "validation_loss": "Validation loss",
         "activation_rms": "Activation RMS",

@@ -99,7 +99,7 @@ def _figure(groups: Sequence[Sequence[Curve]]) -> Figure:
 def sweep(variants: Sequence[Variant], out: Path) -> None:
     experiment, grids = Experiment(out), [_grid(variant) for variant in variants]
 
-    def point(axis: str, size: int, rate: float, seed: int) -> dict[str, Any]:
+    def point(axis: str, size: float, rate: float, seed: float) -> dict[str, Any]:
         return {axis: size, "learning_rate": rate, "seed": seed}
 
     runs = [
