@@ -102,6 +102,7 @@ def _dots(axes: Axes, entries: Sequence[Entry], key: str, title: str) -> None:
         axes.plot(values, [i] * len(values), "o", color=_colour(i), alpha=0.7)
     axes.set_yticks(range(len(entries)), [literal(entry.name) for entry in entries])
     axes.set(title=title, xlabel="one dot for each seed", ylim=(len(entries) - 0.5, -0.5))
+    axes.locator_params("x", nbins=5)
     axes.grid(alpha=0.25)
 
 
@@ -123,7 +124,7 @@ def _figure(entries: Sequence[Entry]) -> Figure:
         "validation_loss": "Validation loss",
         "activation_rms": "Activation RMS",
         "largest_activation": "Largest activation",
-        "expert_overload": "Busiest expert's load over the mean, less 1",
+        "expert_overload": "Expert overload",
     }
     if not any(entry.values("expert_overload") for entry in entries):
         del dotted["expert_overload"]
