@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 Activations = dict[str, np.ndarray]
 _ROOT = "output"
@@ -29,21 +31,33 @@ def nnx_of(model: Any) -> Any:
     return nnx if nnx and isinstance(model, nnx.Module) else None
 
 
-class Recorder:
-    """Outputs leave by callback, since no value can be returned from inside `vmap` or `remat`."""
+# An identity that hands its value to `keep` when it is evaluated. No value can be returned from
+# inside `vmap` or `remat`, and a callback is an effect, which linen's `scan` refuses.
+_tap = Primitive("coord_check_tap")
+_tap.def_impl(lambda x, keep: keep(x))
+_tap.def_abstract_eval(lambda x, keep: x)
+batching.defvectorized(_tap)
+ad.deflinear2(_tap, lambda cotangent, _, keep: [cotangent])
+mlir.register_lowering(_tap, lambda _, x, keep: [x])
 
+
+class Recorder:
     def __init__(self) -> None:
         self._listening = False
         self._seen: list[tuple[str, np.ndarray]] = []
 
-    def note(self, name: str, output: Any) -> None:
-        """Records the first floating-point array in `output`."""
-        x = next(filter(is_floating, jax.tree.leaves(output)), None)
-        if self._listening and x is not None and x.size:
-            jax.debug.callback(functools.partial(self._keep, name), x)
+    def note(self, name: str, output: Any) -> Any:
+        """`output`, with its first floating-point array set to be recorded."""
+        leaves, tree = jax.tree.flatten(output if self._listening else None)
+        for i, x in enumerate(leaves):
+            if is_floating(x) and x.size:
+                leaves[i] = _tap.bind(x, keep=functools.partial(self._keep, name))
+                return tree.unflatten(leaves)
+        return output
 
-    def _keep(self, name: str, x: Any) -> None:
+    def _keep(self, name: str, x: Any) -> Any:
         self._seen.append((name, np.array(x, np.float32)))
+        return x
 
     def take(self) -> Activations:
         """What was computed since the last time, in order. Repeated calls are numbered."""
@@ -58,16 +72,12 @@ class Recorder:
     def _intercept(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output = method(*args, **kwargs)
         if context.method_name == "__call__":
-            self.note("/".join(context.module.path) or _ROOT, output)
+            return self.note("/".join(context.module.path) or _ROOT, output)
         return output
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Runs op by op, so that the callbacks come in order and from this thread.
-
-        In a compiled program they can deadlock on a CPU with few cores. And a user's own `jit`
-        might hold a trace that was made without them.
-        """
+        """Runs op by op, since a compiled program would record nothing."""
         linen = sys.modules.get("flax.linen")
         self._listening = True
         try:
@@ -81,9 +91,7 @@ class Recorder:
 
     def _recording(self, kind: Any) -> type:
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-            output = kind.__call__(module, *args, **kwargs)
-            self.note(getattr(module, _NAME), output)
-            return output
+            return self.note(getattr(module, _NAME), kind.__call__(module, *args, **kwargs))
 
         return type(kind)(kind.__name__, (kind,), {"__call__": call})
 

@@ -17,6 +17,8 @@ Operator = Callable[[Array], Array]
 _SMALL_SQUARINGS = 16
 # Power iteration cannot shed noise quickly, so it gets just enough to leave a dead start.
 POWER_NOISE = 1e-3
+# With only as many steps as a Krylov space has vectors, it misses a crowded top by over 1%.
+_POWER_REPEATS = 4
 
 
 def fresh_noise(seed: Array | int, like: Array) -> Array:
@@ -80,7 +82,9 @@ def top_eigenvector(
     noise = jnp.where(jnp.sum(noise * warm) < 0, -noise, noise)
     if estimator == "power":
         start = products.normalize(warm + POWER_NOISE * noise)
-        return lax.fori_loop(0, steps, lambda _, v: products.normalize(apply(v)), start)
+        return lax.fori_loop(
+            0, _POWER_REPEATS * steps, lambda _, v: products.normalize(apply(v)), start
+        )
     # Constraints crowd the top of the spectrum, so the new top is often orthogonal to the old one.
     # The noise finds it, and the warm vector as a row of its own means that no ground is lost.
     size = min(steps, len(warm) + 1)
