@@ -55,6 +55,7 @@ def interrupt(monkeypatch, flags, steps):
         assert main(flags) == 130
 
 
+@pytest.mark.timeout(600)
 def test_a_run_that_is_killed_three_times_ends_as_an_unbroken_one(tmp_path):
     command = [Path(sys.executable).with_name("optax-mup"), *f"{RUN} --out a --resume".split()]
     compiled = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
