@@ -4,9 +4,10 @@ import pytest
 from jax import lax
 
 import optax_mup as mup
+from optax_mup._lab.paths import by_path
 from optax_mup._linalg import products
 from tests import references as ref
-from tests.helpers import RealTask, by_path
+from tests.helpers import RealTask
 
 MANTISSA_BITS = {"tpu": 7, "gpu": 10}
 

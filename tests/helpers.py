@@ -13,13 +13,6 @@ from optax_mup._lab.config import Config
 SMALL = Config(width=64, layers=1, head_size=16, batch_size=8, context=32)
 
 
-def by_path(tree):
-    def name(keys):
-        return jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value")
-
-    return {name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
-
-
 def stepper(tx):
     """A compiled `(params, state, grads) -> (params, state)`."""
 

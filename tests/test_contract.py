@@ -14,8 +14,9 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import optax_mup as mup
+from optax_mup._lab.paths import by_path
 from tests import references as ref
-from tests.helpers import by_path, stepper
+from tests.helpers import stepper
 
 
 def descending(*links):

@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import optax_mup as mup
+from optax_mup._lab.paths import by_path
 from tests import references as ref
-from tests.helpers import by_path, step_once, stepper
+from tests.helpers import step_once, stepper
 
 PARAMS = {
     "w": ref.gaussian(12, 20) / 8,

@@ -14,7 +14,7 @@ from optax_mup._coord.report import CoordCheck, Measures
 
 # From the trained parameters to the arguments that `loss` takes before the batch.
 _Assemble = Callable[[Any], tuple[Any, ...]]
-_MAX_STEPS = 1000
+MAX_STEPS = 1000
 
 
 def _take_apart(built: Any, recorder: Recorder) -> tuple[Any, _Assemble]:
@@ -146,10 +146,10 @@ def coord_check(
     _checks.positive("tolerance", tolerance)
     if isinstance(batches, Mapping):
         raise TypeError("`batches` must hold one batch for each step. Pass a list of them.")
-    batches = list(islice(batches, _MAX_STEPS + 1))
-    if not 0 < len(batches) <= _MAX_STEPS:
+    batches = list(islice(batches, MAX_STEPS + 1))
+    if not 0 < len(batches) <= MAX_STEPS:
         raise ValueError(
-            f"`batches` must hold from 1 to {_MAX_STEPS} batches, one for each step. Pass a few, "
+            f"`batches` must hold from 1 to {MAX_STEPS} batches, one for each step. Pass a few, "
             "such as `itertools.islice(loader, 5)`."
         )
     cache = {} if cache is None else cache

@@ -7,14 +7,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from optax_mup._lab.errors import UserError
-
-
-def _by_path(tree: Any) -> dict[str, Any]:
-    """Names that do not depend on how a version of Flax boxes its arrays, in the tree's order."""
-    return {
-        jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value"): leaf
-        for keys, leaf in jax.tree.leaves_with_path(tree)
-    }
+from optax_mup._lab.paths import by_path
 
 
 class Checkpoints:
@@ -33,12 +26,12 @@ class Checkpoints:
         return self._manager.latest_step() or 0
 
     def save(self, step: int, trees: dict[str, Any]) -> None:
-        named = {name: _by_path(tree) for name, tree in trees.items()}
+        named = {name: by_path(tree) for name, tree in trees.items()}
         self._manager.save(step, args=ocp.args.StandardSave(named), force=True)
 
     def restore(self, like: dict[str, Any]) -> dict[str, Any]:
         """The latest, with the structure and shardings of `like`."""
-        step, named = self.latest(), {name: _by_path(tree) for name, tree in like.items()}
+        step, named = self.latest(), {name: by_path(tree) for name, tree in like.items()}
         try:
             saved: Any = self._manager.restore(step, args=ocp.args.StandardRestore(named))
         except Exception as error:  # Orbax raises a bare `Exception` for an array it cannot read.

@@ -145,6 +145,11 @@ class Config(pydantic.BaseModel):
         return {"data": self.mesh_data, "fsdp": self.mesh_fsdp, "tensor": self.mesh_tensor}
 
     @property
+    def part_size(self) -> int:
+        """The sequences that are computed at once."""
+        return self.batch_size // self.accumulation_steps
+
+    @property
     def baseline(self) -> bool:
         """Whether the rule is Optax's own, on Flax's own initialisation."""
         return self.rule.startswith("optax_")

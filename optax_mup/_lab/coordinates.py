@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 import optax_mup as mup
+from optax_mup._coord.check import MAX_STEPS
 from optax_mup._lab import folder, learner, rules
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
@@ -14,7 +15,7 @@ from optax_mup._lab.experiment import Experiment
 from optax_mup._lab.plan import Variant
 from optax_mup._lab.resume import require_unchanged
 
-_STEPS, _MAX_STEPS = 5, 1000
+_STEPS = 5
 
 
 class _Measured(dict[int, Any]):
@@ -44,8 +45,8 @@ def check(variant: Variant, steps: int | None, out: Path) -> None:
     steps = steps or _STEPS
     if len(widths) < 2:
         raise UserError("a slope needs two or more `widths`. Add one.")
-    if steps > _MAX_STEPS:
-        raise UserError(f"`--steps` is {steps}, and the limit is {_MAX_STEPS}. A few are enough.")
+    if steps > MAX_STEPS:
+        raise UserError(f"`--steps` is {steps}, and the limit is {MAX_STEPS}. A few are enough.")
     # A schedule would spend these few steps on its warm-up.
     configs = {w: variant.at(width=w, steps=steps, warmup=0, cooldown=0) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]
@@ -58,8 +59,7 @@ def check(variant: Variant, steps: int | None, out: Path) -> None:
     def loss(model: Any, tokens: jax.Array) -> jax.Array:
         return learner.loss_and_signals(rules.seen(config, model), tokens)[0]
 
-    shape = (config.batch_size // config.accumulation_steps, config.context)
-    batches = [corpus.batch(config.seed, step, *shape) for step in range(steps)]
+    batches = [corpus.batch(config.seed, i, config.part_size, config.context) for i in range(steps)]
     with experiment.running("coord-check", len(widths)):
         for width in measured:
             experiment.count(f"width {width}: measured (done before)")

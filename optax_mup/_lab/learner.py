@@ -114,8 +114,7 @@ class Learner:
         )
 
     def _parts(self, tokens: np.ndarray) -> np.ndarray:
-        size = self.config.batch_size // self.config.accumulation_steps
-        return tokens.reshape(-1, size, tokens.shape[-1])
+        return tokens.reshape(-1, self.config.part_size, tokens.shape[-1])
 
     def step(self, tokens: np.ndarray) -> Array:
         """Trains on one batch, and returns its loss without waiting for it."""

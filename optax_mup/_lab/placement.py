@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
+from optax_mup._lab.paths import module_of
 
 _BATCH = PartitionSpec(("data", "fsdp"))
 # The last axes of each module's parameter. Gains, routers and stack axes are replicated.
@@ -36,12 +37,7 @@ def make_mesh(config: Config) -> Mesh:
         )
     batch = "`batch_size`" + (" / `accumulation_steps`" if config.accumulation_steps > 1 else "")
     for name, length, parts, by in (
-        (
-            batch,
-            config.batch_size // config.accumulation_steps,
-            sizes["data"] * sizes["fsdp"],
-            "data` × `mesh_fsdp",
-        ),
+        (batch, config.part_size, sizes["data"] * sizes["fsdp"], "data` × `mesh_fsdp"),
         ("`width`", config.width, sizes["fsdp"], "fsdp"),
         ("the number of heads", config.width // config.head_size, sizes["tensor"], "tensor"),
     ):
@@ -54,12 +50,6 @@ def make_mesh(config: Config) -> Mesh:
 def _put(x: np.ndarray, mesh: Mesh, spec: PartitionSpec) -> Array:
     # Unlike `device_put`, this does not send the array to the other processes to compare it.
     return jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), lambda part: x[part])
-
-
-def module_of(keys: tuple[Any, ...]) -> str:
-    """The name of the module that holds a parameter."""
-    path = jax.tree_util.keystr(keys, simple=True, separator="/")
-    return path.removesuffix("/value").split("/")[-2]
 
 
 def put_params(params: Any, mesh: Mesh) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from optax_mup._lab import entry, learner, rules, settings
-from tests.helpers import by_path
+from optax_mup._lab.paths import by_path
 from tests.lab.test_input import CONFIGS
 
 TINY = "--width 16 --head-size 8 --layers 1 --context 16 --batch-size 8 --log-every 10"

@@ -3,8 +3,9 @@ import optax
 import pytest
 
 import optax_mup as mup
+from optax_mup._lab.paths import by_path
 from tests import references as ref
-from tests.helpers import by_path, step_each, step_once, stepper, update_once
+from tests.helpers import step_each, step_once, stepper, update_once
 
 SHAPE = (64, 64)
 

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import optax_mup as mup
+from optax_mup._lab.paths import by_path
 from tests import references as ref
-from tests.helpers import by_path
 
 RATE, RADIUS, STEPS = 0.05, 1.0, 150
 LAYOUT = {"head/kernel": mup.Rule(scale=1.0)}

@@ -4,9 +4,10 @@ import optax
 import pytest
 
 import optax_mup as mup
+from optax_mup._lab.paths import by_path
 from optax_mup._linalg.tangent import tangent_direction
 from tests import references as ref
-from tests.helpers import by_path, step_once, stepper
+from tests.helpers import step_once, stepper
 
 SOLVERS = ["subspace", "bisection"]
 

@@ -1,0 +1,22 @@
+"""Names for the arrays of a model or an optimizer's state, as checkpoints store them."""
+
+from typing import Any
+
+import jax
+
+from optax_mup._layout.trees import path_of
+
+
+def _name(keys: tuple[Any, ...]) -> str:
+    """It does not depend on how a version of Flax boxes its arrays."""
+    return path_of(keys).removesuffix("/value")
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """In the tree's order."""
+    return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def module_of(keys: tuple[Any, ...]) -> str:
+    """The name of the module that holds a parameter."""
+    return _name(keys).split("/")[-2]
