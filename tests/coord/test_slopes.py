@@ -11,7 +11,6 @@ import pytest
 import optax_mup as mup
 from optax_mup._lab import data
 
-WIDTHS = (32, 512)
 HEADS = {f"{name}/kernel": mup.Rule(split_out="heads") for name in ("query", "key", "value")}
 
 pytestmark = pytest.mark.xdist_group("slopes")
@@ -70,15 +69,15 @@ def in_mup(width, heads, split=False):
     )
 
 
-def check(tx, params=in_mup, heads=None, power=1):
+def check(tx, params=in_mup, heads=None, power=1, widths=(32, 512), steps=5):
     """Without `heads`, the model gains heads as it widens. With it, they widen too."""
 
     def build(width):
         count = heads or width // 16
         return Transformer(width, count, power), params(width, count)
 
-    batches = [corpus().batch(0, step, 8, 32) for step in range(5)]
-    return mup.coord_check(build, loss, batches, tx, widths=WIDTHS)
+    batches = [corpus().batch(0, step, 8, 32) for step in range(steps)]
+    return mup.coord_check(build, loss, batches, tx, widths=widths)
 
 
 OPTIMIZERS = {
@@ -99,9 +98,7 @@ def assert_in_mup(report, logits):
     for name, layer in report.items():
         assert layer.size_slope[0] == pytest.approx(-0.5 * (name in logits), abs=0.15), name
         assert layer.size_slope.max() <= 0.15, name
-        # In heads that widen, five steps leave the logits mostly their random start.
-        if not (name == "attention_logits" and name in logits):
-            assert abs(layer.change_slope[-1]) <= 0.15, name
+        assert abs(layer.change_slope[-1]) <= 0.15, name
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -110,7 +107,9 @@ def test_our_optimizers_pass(name):
 
 
 def test_split_heads_pass():
-    report = check(mup.sso(0.05, layout=HEADS), functools.partial(in_mup, split=True), heads=2)
+    """In heads that widen, the logits need wider models and more training to forget their start."""
+    tx, params = mup.sso(0.1, layout=HEADS), functools.partial(in_mup, split=True)
+    report = check(tx, params, heads=2, widths=(64, 1024), steps=10)
     assert_in_mup(report, ("attention_logits", "head", "output"))
 
 
