@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,8 +15,8 @@ from tests.lab.test_train import TINY, metrics
 RUN = f"train {TINY} --steps 10 --log-every 2 --data text.txt"
 
 
-def in_two_processes(flags, second=""):
-    """Each has two CPU devices. Returns the status and output of both."""
+def in_two_processes(flags, second="", folders=(".", ".")):
+    """Each has two CPU devices and a working folder. Returns the status and output of both."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
@@ -25,12 +26,13 @@ def in_two_processes(flags, second=""):
                 Path(sys.executable).with_name("optax-mup"),
                 *f"{RUN} {flags} {own} --coordinator {address} --processes 2".split(),
             ],
+            cwd=folder,
             env=os.environ | settings | {"JAX_COORDINATOR_BIND_ADDRESS": address},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        for own in ("--process-id 0", f"--process-id 1 {second}")
+        for own, folder in zip(("--process-id 0", f"--process-id 1 {second}"), folders, strict=True)
     ]
     try:
         printed = [process.communicate(timeout=240)[0] for process in started]
@@ -70,6 +72,19 @@ def test_two_processes_train_as_one_does():
     for two, one in zip(metrics("runs/sso-1"), metrics("runs/sso-2"), strict=True):
         for key in ("loss", "validation_loss", "worst_ratio"):
             assert two[key] == pytest.approx(one[key], rel=1e-3) if key in one else key not in two
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
+def test_processes_that_share_no_disk_train_without_checkpoints():
+    Path("other/run").mkdir(parents=True)
+    shutil.copy("text.txt", "other")
+    flags = "--mesh-data -1 --rule optax_adamw --learning-rate 0.01 --out run"
+    statuses, printed = in_two_processes(flags, folders=(".", "other"))
+    assert statuses == [0, 0], printed
+    assert "No checkpoints" in printed[0]
+    assert metrics("run")[-1]["step"] == 10
+    assert not Path("run/checkpoints").exists()
+    assert not os.listdir("other/run")
 
 
 @pytest.mark.parametrize(
