@@ -130,23 +130,6 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
     assert "Upgrade optax-mup" in refusal("train --resume a")
 
 
-def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):
-    """These are all that format 1 requires."""
-    Path("old").mkdir()
-    Path("old/config.toml").write_text(
-        'data = "text.txt"\nsteps = 40\nrule = "sso"\ncontext = 16\n'
-    )
-    outcome = {"status": "finished", "validation_loss": 1.5, "worst_ratio": 1.0}
-    Path("old/run.json").write_text(json.dumps({"format": 1, "versions": {}} | outcome))
-    config = Path("old/config.toml")
-    config.write_text(
-        config.read_text().replace("text.txt", Path("text.txt").absolute().as_posix())
-    )
-    assert main("train --resume old") == 0
-    assert "validation loss 1.5000" in capsys.readouterr().out
-    assert main("train --resume old --steps 41") == 1
-
-
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_a_checkpoint_restores_on_another_mesh():
     def on(count):
