@@ -45,6 +45,8 @@ class Recorder:
     def __init__(self) -> None:
         self._listening = False
         self._seen: list[tuple[str, np.ndarray]] = []
+        # The head size of each attention that has Flax's own scale.
+        self.stock_heads: dict[str, int] = {}
 
     def note(self, name: str, output: Any) -> Any:
         """`output`, with its first floating-point array set to be recorded."""
@@ -71,9 +73,12 @@ class Recorder:
 
     def _intercept(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output = method(*args, **kwargs)
-        if context.method_name == "__call__":
-            return self.note("/".join(context.module.path) or _ROOT, output)
-        return output
+        if context.method_name != "__call__":
+            return output
+        module, stock = context.module, sys.modules["flax.linen"].dot_product_attention
+        if module.name == "query" and getattr(module.parent, "attention_fn", None) is stock:
+            self.stock_heads["/".join(module.path[:-1]) or _ROOT] = output.shape[-1]
+        return self.note("/".join(module.path) or _ROOT, output)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -104,7 +109,11 @@ class Recorder:
         nnx, recording = nnx_of(model), functools.cache(self._recording)
         model = nnx.clone(model)
         for path, module in list(nnx.iter_graph(model)):
+            name = "/".join(map(str, path)) or _ROOT
+            attends = isinstance(module, nnx.MultiHeadAttention)
+            if attends and module.attention_fn is nnx.dot_product_attention:
+                self.stock_heads[name] = module.head_dim
             if isinstance(module, nnx.Module) and callable(module):
-                setattr(module, _NAME, "/".join(map(str, path)) or _ROOT)
+                setattr(module, _NAME, name)
                 object.__setattr__(module, "__class__", recording(type(module)))
         return model

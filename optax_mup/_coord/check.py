@@ -1,5 +1,6 @@
 """Trains a model for a few steps at each width, and measures its activations."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from itertools import islice
 from typing import Any
@@ -43,14 +44,14 @@ def _rms(x: np.ndarray) -> float:
 
 
 def _measure(
-    built: Any,
+    params: Any,
+    assemble: _Assemble,
+    recorder: Recorder,
     loss: Callable[..., Any],
     batches: Sequence[Any],
     tx: optax.GradientTransformation,
     activations: Callable[..., Mapping[str, Any]] | None,
 ) -> Measures:
-    recorder = Recorder()
-    params, assemble = _take_apart(built, recorder)
     if not jax.tree.leaves(params):
         raise ValueError(
             "`build` returned no parameters. For linen or Haiku, return `(model, params)`."
@@ -86,6 +87,19 @@ def _measure(
             with np.errstate(all="ignore"):
                 measures[name]["change"].append(_rms(x - first[name]))
     return measures
+
+
+def _warn_of_stock_attention(head_sizes: Sequence[Mapping[str, int]]) -> None:
+    """Its logits are no module's output, so the slopes would not show this fault."""
+    for name, size in (head_sizes[0] if head_sizes else {}).items():
+        if head_sizes[-1].get(name, size) > size:
+            warnings.warn(
+                f"The heads of {name} widen, and Flax divides their logits by the square root of "
+                "the head size, where muP needs the size itself. The check does not capture these "
+                "logits. Divide the query by that root once more, in `attention_fn`.",
+                stacklevel=3,
+            )
+            return
 
 
 def coord_check(
@@ -153,8 +167,19 @@ def coord_check(
             "such as `itertools.islice(loader, 5)`."
         )
     cache = {} if cache is None else cache
+    width_of, head_sizes = {}, []
     for width in widths:
-        if width not in cache:
-            tx = optimizer(width) if callable(optimizer) else optimizer
-            cache[width] = _measure(build(width), loss, batches, tx, activations)
+        if width in cache:
+            continue
+        params, assemble = _take_apart(build(width), recorder := Recorder())
+        shapes = tuple(np.shape(x) for x in jax.tree.leaves(params))
+        if width_of.setdefault(shapes, width) != width:
+            raise ValueError(
+                f"`build` gives parameters of the same shapes at widths {width_of[shapes]} and "
+                f"{width}. Pass its argument on to the model."
+            )
+        tx = optimizer(width) if callable(optimizer) else optimizer
+        cache[width] = _measure(params, assemble, recorder, loss, batches, tx, activations)
+        head_sizes.append(recorder.stock_heads)
+    _warn_of_stock_attention(head_sizes)
     return CoordCheck({width: cache[width] for width in widths}, tolerance)

@@ -113,13 +113,46 @@ def test_linen_inside_scan_remat_and_a_jit_that_has_already_run():
 def test_linens_batch_statistics_are_not_trained():
     def build(width):
         model = nn.BatchNorm(use_running_average=True, use_bias=False, epsilon=0)
+        return model, model.init(jax.random.key(0), jnp.ones((2, width)))
+
+    def loss(model, params, _):
+        return model.apply(params, jnp.ones((2, len(params["params"]["scale"])))).mean()
+
+    report = mup.coord_check(build, loss, BATCHES, SGD, widths=WIDTHS)
+    # Only the scale moves, by the rate over the width at each step.
+    np.testing.assert_allclose(report["output"].change[0], [0, 0.1 / 4, 0.2 / 4], rtol=1e-5)
+
+
+def test_a_model_that_ignores_its_width_is_refused():
+    with pytest.raises(ValueError, match="same shapes at widths 4 and 16"):
+        mup.coord_check(lambda _: ones(8), total, BATCHES, SGD, widths=WIDTHS, activations=layers)
+
+
+def scaled_attention(query, key, value, **_):
+    return nn.dot_product_attention(query / query.shape[-1] ** 0.5, key, value)
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+@pytest.mark.parametrize(
+    ("head_size", "options", "warned"),
+    [(None, {}, 1), (2, {}, 0), (None, {"attention_fn": scaled_attention}, 0)],
+    ids=["stock", "fixed heads", "scaled"],
+)
+def test_stock_attention_whose_heads_widen_draws_a_warning(
+    framework, head_size, options, warned, recwarn
+):
+    def build(width):
+        given = {"num_heads": width // (head_size or width), "qkv_features": width, **options}
+        if framework == "nnx":
+            return nnx.MultiHeadAttention(in_features=3, decode=False, rngs=nnx.Rngs(0), **given)
+        model = nn.MultiHeadAttention(**given)
         return model, model.init(jax.random.key(0), BATCHES[0])
 
-    report = mup.coord_check(
-        build, lambda m, p, x: m.apply(p, x).mean(), BATCHES, SGD, widths=WIDTHS
-    )
-    # Only the scale moves, by a third of the rate at each step.
-    np.testing.assert_allclose(report["output"].change[0], [0, 0.1 / 3, 0.2 / 3], rtol=1e-5)
+    def loss(model, *rest):
+        return (model if framework == "nnx" else model.apply)(*rest).mean()
+
+    mup.coord_check(build, loss, [jnp.ones((1, 2, 3))], SGD, widths=WIDTHS)
+    assert sum("The heads of output widen" in str(w.message) for w in recwarn) == warned
 
 
 class Stateful(nnx.Module):
