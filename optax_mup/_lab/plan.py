@@ -104,6 +104,10 @@ def load(
         if not (isinstance(tables, dict) and {*map(type, tables.values())} == {dict}):
             raise UserError(f"`variants` in {path} must be sections, each as [variants.NAME].")
         for name, own in tables.items():
+            if key := next((key for key in own if isinstance(own[key], dict)), None):
+                raise UserError(
+                    f'a name with a dot needs quotes. In {path}, write [variants."{name}.{key}"].'
+                )
             settings.check_keys(path, own, known)
             try:
                 variants.append(_variant(command, name, path, _layer(values, own), flags))

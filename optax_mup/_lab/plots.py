@@ -39,11 +39,19 @@ def _plot_norms(
     axes.axhline(1, color="black", linewidth=6, alpha=0.15, label="bound", zorder=0)
     axes.set(title=title, xlabel="step", ylabel="norm / bound")
     axes.set_ylim(0, 1.08 * max(axes.get_ylim()[1], 1))
-    axes.legend(fontsize="small", ncols=2, title="dash pattern: layer", title_fontsize="small")
+    dashed = any(line.get_linestyle() != "-" for line in axes.lines)
+    axes.legend(
+        fontsize="small",
+        ncols=3,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.16),
+        title="dash pattern: layer" if dashed else None,
+        title_fontsize="small",
+    )
 
 
 def plot_run(records: Sequence[dict[str, Any]], rule: str, path: Path) -> None:
-    figure = Figure(figsize=(14, 4.2), layout="constrained")
+    figure = Figure(figsize=(14, 5), layout="constrained")
     loss, hidden, others = figure.subplots(1, 3)
     paths = list(records[0]["norms"])
     matrices = list(filter(is_hidden, paths))

@@ -12,6 +12,12 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
+# The keys that only some commands have.
+_ELSEWHERE = {
+    **dict.fromkeys(("variants", "learning_rates", "seeds"), "`optax-mup sweep` and `compare`"),
+    "widths": "`optax-mup sweep` and `coord-check`",
+    "depths": "`optax-mup sweep`",
+}
 
 
 def suggest(key: str, known: Collection[str]) -> str:
@@ -44,8 +50,8 @@ def read(path: Path | None) -> dict[str, Any]:
 def check_keys(path: Path | None, values: Mapping[str, Any], known: Collection[str]) -> None:
     for key, value in values.items():
         if key not in known:
-            if key == "variants":
-                hint = "Variants are for `optax-mup sweep` and `optax-mup compare`."
+            if key in _ELSEWHERE:
+                hint = f"It is for {_ELSEWHERE[key]}."
             elif isinstance(value, dict) and "variants" in known:
                 hint = "The only sections are [variants.NAME]."
             else:

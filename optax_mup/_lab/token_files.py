@@ -8,6 +8,7 @@ from optax_mup._lab.corpus import HELD_OUT_PARTS, Corpus
 from optax_mup._lab.errors import UserError
 
 _WANTED = "Give `--tokens` a .bin file of uint16 tokens, or a folder with train.bin and val.bin."
+_SAMPLE = 2**16
 
 
 def _map(file: Path, least: int) -> np.ndarray:
@@ -20,9 +21,17 @@ def _map(file: Path, least: int) -> np.ndarray:
                 f"{file} is too short: it has {size // 2} tokens, and this `context` needs "
                 f"{least}. Add tokens, or lower `context`."
             )
-        return np.memmap(file, "<u2", mode="r")
+        tokens = np.memmap(file, "<u2", mode="r")
     except OSError as error:
         raise UserError(f"cannot read the tokens {file}: {error.strerror}. {_WANTED}") from None
+    # Wider tokens read as pairs, whose upper half is 0, or at most 3 in the largest vocabularies.
+    lower, upper = (int(tokens[start:_SAMPLE:2].max()) for start in (0, 1))
+    if upper * 2**14 < lower:
+        raise UserError(
+            f"{file} seems to hold tokens of 32 or 64 bits. Save them as uint16, which holds a "
+            "vocabulary of up to 65,536."
+        )
+    return tokens
 
 
 def load(tokens: str, vocabulary: int | None, context: int) -> Corpus:

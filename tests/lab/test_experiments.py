@@ -125,7 +125,9 @@ def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeyp
         ("compare", "variants = [1]", "must be sections"),
         ("compare", "[a]", "The only sections are [variants.NAME]"),
         ("coord-check", "widths = [16]", "two or more"),
-        ("train", "[variants.a]", "Variants are for"),
+        ("train", "[variants.a]", "It is for `optax-mup sweep` and"),
+        ("compare", "widths = [16]", "It is for `optax-mup sweep` and `coord-check`"),
+        ("compare", "[variants.r0.5]", 'write [variants."r0.5"]'),
     ],
 )
 def test_refusals(command, monkeypatch, flags, content, message):

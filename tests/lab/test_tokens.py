@@ -42,6 +42,8 @@ def test_training_on_tokens_with_every_option_of_the_model(capsys):
         ("--tokens .", "cannot read the tokens train.bin"),
         ("--tokens text.txt", "Text goes to `--data`"),
         ("--tokens odd.bin", "no token file"),
+        ("--tokens int64.bin", "Save them as uint16"),
+        ("--tokens uint32.bin", "Save them as uint16"),
         ("--tokens set/val.bin", "it has 40 tokens, and this `context` needs 170"),
         ("--tokens set --vocabulary 300", "holds the token 309"),
         ("--tokens set --data text.txt", "both name the corpus"),
@@ -52,6 +54,8 @@ def test_training_on_tokens_with_every_option_of_the_model(capsys):
 def test_refusals(flags, message, capsys):
     Path("text.txt").write_text("text" * 500)
     Path("odd.bin").write_bytes(bytes(1001))
+    np.arange(500, dtype=np.int64).tofile("int64.bin")
+    np.arange(0, 128_000, 100, dtype=np.uint32).tofile("uint32.bin")
     np.full(500, 200, np.uint16).tofile("set/train.bin")
     assert entry.main(f"train {TINY} {flags}".split()) == 1
     assert message in capsys.readouterr().err
