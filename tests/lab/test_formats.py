@@ -33,17 +33,14 @@ def test_an_interrupted_run_of_format_1_goes_on(capsys):
 
 def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):
     """These are all that format 1 requires."""
-    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
+    text = Path("text.txt").absolute()
+    text.write_text("the quick brown fox jumps over the lazy dog\n" * 30)
     Path("old").mkdir()
     Path("old/config.toml").write_text(
-        'data = "text.txt"\nsteps = 40\nrule = "sso"\ncontext = 16\n'
+        f'data = "{text.as_posix()}"\nsteps = 40\nrule = "sso"\ncontext = 16\n'
     )
     outcome = {"status": "finished", "validation_loss": 1.5, "worst_ratio": 1.0}
     Path("old/run.json").write_text(json.dumps({"format": 1, "versions": {}} | outcome))
-    config = Path("old/config.toml")
-    config.write_text(
-        config.read_text().replace("text.txt", Path("text.txt").absolute().as_posix())
-    )
     assert entry.main(["train", "--resume", "old"]) == 0
     assert "validation loss 1.5000" in capsys.readouterr().out
     assert entry.main(["train", "--resume", "old", "--steps", "41"]) == 1
