@@ -4,6 +4,18 @@ from optax_mup._layout.resolve import resolve
 from optax_mup._layout.rules import as_layout
 from optax_mup._layout.trees import flatten
 
+# The `specs` of each model that the running test has read.
+SEEN = []
+
+
+def specs(params, layout=None):
+    """By path, all that decides a parameter's state and the size of its steps."""
+    return {
+        leaf.path: f"{leaf.role} {leaf.shape} in {leaf.in_axes} as {leaf.in_sizes} "
+        f"out {leaf.out_axes} as {leaf.out_sizes} scale {leaf.scale}"
+        for leaf in resolve(flatten(params), as_layout(layout))
+    }
+
 
 def read(params, layout=None):
     """By path, the role and a letter for each axis: in, out or stack. "/3" counts pieces."""
@@ -15,6 +27,7 @@ def read(params, layout=None):
         return f"{leaf.role} {''.join(letters)}{pieces}"
 
     leaves = resolve(flatten(params), as_layout(layout))
+    SEEN.append(specs(params, layout))
     return {leaf.path.removeprefix("params/"): summary(leaf) for leaf in leaves}
 
 

@@ -1,0 +1,106 @@
+"""What is pinned of a release. The files in `format-1` hold what commit 787ad7b made of it.
+
+Never write those files again: they stand for users' programs and checkpoints. To pin a later
+release, give `record` a new folder.
+"""
+
+import inspect
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import optax_mup as mup
+from optax_mup._lab import learner, rules
+from optax_mup._lab.config import Config
+from tests import references as ref
+from tests.helpers import stepper
+from tests.layout.reading import specs
+
+FORMAT_1 = Path(__file__).with_name("format-1")
+RATE, STEPS = 0.1, 3
+LAYOUT = {"experts": mup.Rule(in_axes=1, out_axes=2), "fused": mup.Rule(split_out=2)}
+SHAPES = {"experts": (2, 12, 8), "fused": (8, 24), "embedding": (5, 8), "head": (8, 5)}
+SHAPES |= {"scale": (8,), "bias": (8,)}
+
+
+def _ready(make, **given):
+    return lambda **more: make(RATE, layout=LAYOUT, **given, **more)
+
+
+def _chained(link, *given, **named):
+    sized = [] if link is mup.spectral_sphere_retract else [mup.scale_by_msign(layout=LAYOUT)]
+    return lambda **more: optax.chain(
+        optax.trace(0.9),
+        *sized,
+        optax.scale_by_learning_rate(RATE),
+        link(*given, layout=LAYOUT, **named, **more),
+    )
+
+
+OPTIMIZERS = {
+    "muon": _ready(mup.muon, weight_decay=0.1),
+    "muon-clip": _ready(mup.muon, constraint="post_clip"),
+    "muon-decay": _ready(mup.muon, constraint="pre_decay"),
+    "sso": _ready(mup.sso),
+    "sso-steepest": _ready(mup.sso, others="steepest", radius="initial"),
+    "muon_sphere": _ready(mup.muon_sphere),
+    "hyperball": _ready(mup.hyperball),
+    "adamw": _ready(mup.adamw, weight_decay=0.1),
+    "clip": _chained(mup.spectral_post_clip),
+    "clip-top_k": _chained(mup.spectral_post_clip, method="top_k", k=2),
+    "clip-rms": _chained(mup.spectral_post_clip, 1.0, method="rms"),
+    "decay": _chained(mup.spectral_pre_decay, RATE, 0.7),
+    "sphere-bisection": _chained(mup.spectral_sphere_retract, RATE, solver="bisection"),
+    "renormalize": _chained(mup.renormalize, estimator="power"),
+    "renormalize-rms": _chained(mup.renormalize, norm="rms"),
+}
+TRAINER_MODELS = {
+    "plain": {},
+    "scanned": {"scan_layers": True},
+    "split heads": {"split_heads": True},
+    "scanned experts": {"scan_layers": True, "experts": 4},
+}
+
+
+def drawn():
+    blank = {path: np.ones(shape, np.float32) for path, shape in SHAPES.items()}
+    return mup.initialize(jax.random.key(0), blank, layout=LAYOUT)
+
+
+def gradients(step):
+    return {path: ref.gaussian(*shape, seed=step) for path, shape in SHAPES.items()}
+
+
+def named(tree):
+    return {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(tree)}
+
+
+def signature(name):
+    parameters = inspect.signature(getattr(mup, name)).parameters.values()
+    return [f"{p.kind.name} {p.name}={p.default!r}" for p in parameters]
+
+
+def trainer_specs(name):
+    config = Config(**TRAINER_MODELS[name])
+    return specs(learner.blank_model(config, 256)[1], rules.layout(config))
+
+
+def record(folder):
+    arrays = {f"drawn{path}": x for path, x in named(drawn()).items()}
+    for name, make in OPTIMIZERS.items():
+        tx, params = make(), drawn()
+        step, now = stepper(tx), (params, tx.init(params))
+        for i in range(STEPS):
+            now = step(*now, gradients(i))
+        for when, tree in (("saved", now), ("next", step(*now, gradients(STEPS)))):
+            arrays |= {f"{name} {when}{path}": x for path, x in named(tree).items()}
+    np.savez_compressed(folder / "states.npz", **arrays)
+    facts = {
+        "signatures": {name: signature(name) for name in mup.__all__},
+        "config": {key: field.default for key, field in Config.model_fields.items()},
+        "trainer": {name: trainer_specs(name) for name in TRAINER_MODELS},
+    }
+    (folder / "api.json").write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")

@@ -1,0 +1,69 @@
+"""Programs and checkpoints of the release keep working. `tests/layout` pins its readings."""
+
+import json
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from optax_mup._lab.config import Config
+from tests import references as ref
+from tests.helpers import stepper
+from tests.release import cases
+
+API = json.loads((cases.FORMAT_1 / "api.json").read_text(encoding="utf-8"))
+
+
+def stored(prefix):
+    with np.load(cases.FORMAT_1 / "states.npz") as arrays:
+        return {k.removeprefix(prefix): arrays[k] for k in arrays if k.startswith(prefix)}
+
+
+@pytest.mark.parametrize("name", API["signatures"])
+def test_a_signature_only_gains_optional_keywords(name):
+    released, now = API["signatures"][name], cases.signature(name)
+    assert [given for given in now if given in released] == released
+    for added in set(now) - set(released):
+        assert added.startswith("KEYWORD_ONLY")
+        assert "_empty" not in added
+
+
+def test_the_trainers_keys_keep_their_defaults():
+    assert {key: Config.model_fields[key].default for key in API["config"]} == API["config"]
+
+
+@pytest.mark.parametrize("name", API["trainer"])
+def test_the_trainers_models_read_the_same(name):
+    assert cases.trainer_specs(name) == API["trainer"][name]
+
+
+def test_initialize_draws_the_same():
+    chex.assert_trees_all_close(cases.named(cases.drawn()), stored("drawn"), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", cases.OPTIMIZERS)
+def test_a_saved_state_restores_and_gives_the_same_next_step(name):
+    tx, saved, expected = cases.OPTIMIZERS[name](), stored(f"{name} saved"), stored(f"{name} next")
+    target = jax.eval_shape(lambda p: (p, tx.init(p)), cases.gradients(0))
+    chex.assert_trees_all_equal_shapes_and_dtypes(cases.named(target), saved)
+    restored = jax.tree.unflatten(jax.tree.structure(target), map(saved.get, cases.named(target)))
+    found = cases.named(stepper(tx)(*restored, cases.gradients(cases.STEPS)))
+    chex.assert_trees_all_equal_shapes_and_dtypes(found, expected)
+    for path, x in found.items():
+        if path.startswith("[0]"):
+            # msign is within 1% of the exact sign, so two of them are within 2% of each other.
+            assert ref.distance(x - saved[path], expected[path] - saved[path]) < 0.02, path
+        elif ".u[" in path or ".v[" in path:
+            np.testing.assert_allclose(np.abs(x), np.abs(expected[path]), atol=0.02, err_msg=path)
+        elif ".multiplier" in path or ".residual" in path:
+            np.testing.assert_allclose(x, expected[path], atol=0.01, err_msg=path)
+        else:
+            np.testing.assert_allclose(x, expected[path], rtol=1e-3, atol=1e-6, err_msg=path)
+
+
+def test_every_pinned_reading_still_has_its_test():
+    for name in json.loads((cases.FORMAT_1 / "readings.json").read_text(encoding="utf-8")):
+        file, test = name.partition("[")[0].split("::")
+        source = (cases.FORMAT_1.parents[1] / "layout" / file).read_text(encoding="utf-8")
+        assert f"def {test}(" in source
