@@ -1,5 +1,6 @@
 """The public matrix functions: any orientation, any batch axes, any floating dtype."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -7,17 +8,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from optax_mup import _checks
-from optax_mup._linalg import clip, products
+from optax_mup._linalg import clip, products, routes
 from optax_mup._linalg import msign as newton_schulz
+from optax_mup._linalg.routes import Route
 from optax_mup._linalg.shrink import Method
 from optax_mup._transforms.shrinking import checked_k
 
 
-def _on_matrices(name: str, function: Callable[..., Array], x: ArrayLike, *numbers: Any) -> Array:
-    """Applies a function of one tall matrix, and of one of each of `numbers`, to the last axes."""
+@functools.partial(jax.jit, static_argnames=("function", "options", "ns_dtype"))
+def _on_batch(
+    function: Callable[..., Array], options: tuple, ns_dtype: np.dtype | None, *batch: Array
+) -> Array:
+    def on_route(route: Route, *batch: Array) -> Array:
+        own = route.for_dtype(batch[0].dtype)
+        return routes.widen(jax.vmap(lambda *each: function(own, *each, *options))(*batch))
+
+    return routes.by_platform(ns_dtype, on_route, *batch)
+
+
+def _on_matrices(
+    name: str,
+    function: Callable[..., Array],
+    options: tuple,
+    ns_dtype: DTypeLike | None,
+    x: ArrayLike,
+    *numbers: Any,
+) -> Array:
+    """Applies `function(route, tall matrix, *one of each number, *options)` to the last axes."""
+    storage = _checks.ns_dtype(ns_dtype)
     x = jnp.asarray(x)
     if x.ndim < 2:
         raise ValueError(f"`{name}` needs at least two axes, got shape {x.shape}. Add one.")
@@ -30,16 +51,27 @@ def _on_matrices(name: str, function: Callable[..., Array], x: ArrayLike, *numbe
     each = [
         jnp.broadcast_to(jnp.asarray(number, dtype), x.shape[:-2]).ravel() for number in numbers
     ]
-    result = jax.vmap(function)(tall.reshape(-1, *tall.shape[-2:]), *each).reshape(tall.shape)
+    batch = tall.reshape(-1, *tall.shape[-2:])
+    result = _on_batch(function, options, storage, batch, *each).reshape(tall.shape)
     return (result.mT if wide else result).astype(x.dtype)
 
 
-def msign(x: ArrayLike, *, ns_steps: int = newton_schulz.DEFAULT_STEPS) -> Array:
+def msign(
+    x: ArrayLike, *, ns_steps: int = newton_schulz.DEFAULT_STEPS, ns_dtype: DTypeLike | None = None
+) -> Array:
     """The matrix sign `UVᵀ` of `x = UΣVᵀ`, on the last two axes, by Newton-Schulz iteration.
 
     From two steps on, the result's spectral norm is between 0.95 and 1.02 at any scale of `x`. Five
     steps take singular values above about 0.003 σ₁ to within 1% of 1, and leave smaller ones
     smaller. More steps reach further. A zero matrix gives zero.
+
+    Args:
+      x: one matrix or a batch.
+      ns_steps: Newton-Schulz steps.
+      ns_dtype: the type in which the iteration stores its matrices. None chooses when the program
+        is lowered: float16 on a GPU, bfloat16 on a TPU and float32 on a CPU. A half type takes the
+        accelerators' route on any platform. Sums and results keep their width, and float64 input
+        is never narrowed.
 
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
@@ -47,7 +79,7 @@ def msign(x: ArrayLike, *, ns_steps: int = newton_schulz.DEFAULT_STEPS) -> Array
       [ 1. -1.]
     """
     steps = _checks.count("ns_steps", ns_steps)
-    return _on_matrices("x", lambda matrix: newton_schulz.msign(matrix, steps), x)
+    return _on_matrices("x", newton_schulz.msign, (steps,), ns_dtype, x)
 
 
 def mclip(
@@ -57,6 +89,7 @@ def mclip(
     method: Method = "matmul",
     k: int | None = None,
     ns_steps: int = newton_schulz.DEFAULT_STEPS,
+    ns_dtype: DTypeLike | None = None,
 ) -> Array:
     """`U min(Σ, tau) Vᵀ` of `w = UΣVᵀ`, on the last two axes.
 
@@ -68,6 +101,7 @@ def mclip(
         and "top_1_repeated" the largest `k` times; the rest stay, even above `tau`.
       k: for the top-k forms. None is 1.
       ns_steps: Newton-Schulz steps of "two_msign".
+      ns_dtype: the storage type of the iterations, as for `msign`.
 
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
@@ -78,4 +112,4 @@ def mclip(
     count, steps = checked_k(method, k) or 1, _checks.count("ns_steps", ns_steps)
     if not _checks.is_traced(tau) and not np.all(np.asarray(tau) >= 0):
         raise ValueError(f"`tau` must be at least 0, got {tau}.")
-    return _on_matrices("w", lambda m, t: clip.mclip(m, t, method, count, steps), w, tau)
+    return _on_matrices("w", clip.mclip, (method, count, steps), ns_dtype, w, tau)

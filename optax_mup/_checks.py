@@ -78,3 +78,16 @@ def choice(name: str, value: Any, options: Sequence[Any]) -> None:
     if not isinstance(value, str | None) or value not in options:
         listed = ", ".join(map(repr, options))
         raise ValueError(f"`{name}` must be one of {listed}, got {value!r}.")
+
+
+def ns_dtype(value: Any) -> np.dtype | None:
+    if value is None:
+        return None
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            "`ns_dtype` must be a dtype, got an array. `optax.inject_hyperparams` takes a type for "
+            "a schedule: name `ns_dtype` in its `static_args`, or give a string such as 'bfloat16'."
+        )
+    names = ("bfloat16", "float16", "float32")
+    choice("ns_dtype", np.dtype(value).name if isinstance(value, type | np.dtype) else value, names)
+    return np.dtype(value)

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_mup import _checks
@@ -16,6 +17,7 @@ from optax_mup._layout.trees import flatten
 from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.tangent import Solver
 from optax_mup._transforms.constraint import Link, Selector, every
+from optax_mup._transforms.idle import drop_idle
 from optax_mup._transforms.post_clip import post_clip
 from optax_mup._transforms.pre_decay import check_decay, pre_decay
 from optax_mup._transforms.renormalize import renormalize
@@ -39,6 +41,28 @@ def _adam(b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, mu_dtype: DTypeLike | No
     return optax.scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
 
 
+def _momenta(state: Any) -> Any:
+    return state.inner_states["momentum"].inner_state.trace
+
+
+def _with_momenta(state: Any, momenta: Any) -> Any:
+    own = optax.MaskedState(optax.TraceState(momenta))
+    return state._replace(inner_states={**state.inner_states, "momentum": own})
+
+
+def _in_one_pass(updates: Any, momenta: Any) -> tuple[Any, Any]:
+    """Has each update written together with its new momentum.
+
+    On a GPU, XLA (JAX 0.10) would compute it anew for each reader, from the old momentum. It then
+    has to copy that before it can overwrite it.
+    """
+    steps, kept = flatten(updates), flatten(momenta)
+    both = {p: lax.optimization_barrier((steps.arrays[p], x)) for p, x in kept.arrays.items()}
+    return tuple(
+        flat.replace({p: x[i] for p, x in both.items()}) for i, flat in enumerate((steps, kept))
+    )
+
+
 def _average(transforms: dict[Any, Any], adam: Selector, layout: Layout) -> Link:
     """Momentum or Adam's moments for each leaf, and no state for frozen ones."""
 
@@ -49,7 +73,20 @@ def _average(transforms: dict[Any, Any], adam: Selector, layout: Layout) -> Link
         flat = flatten(tree)
         return flat.mirror({leaf.path: label(leaf) for leaf in resolve(flat, layout)})
 
-    return optax.partition({**transforms, "frozen": optax.identity()}, labels)
+    average = optax.partition({**transforms, "frozen": optax.identity()}, labels)
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        if "momentum" not in transforms:
+            return average.update(updates, state, params, **extra)
+        count = state.inner_states["adam"].inner_state.count
+        momenta = drop_idle(_momenta(state), updates, resolve(flatten(updates), layout), count)
+        updates, state = average.update(updates, _with_momenta(state, momenta), params, **extra)
+        updates, momenta = _in_one_pass(updates, _momenta(state))
+        return updates, _with_momenta(state, momenta)
+
+    return Link(average.init, update)
 
 
 def _in_working_precision(*links: Any) -> Link:
@@ -83,6 +120,7 @@ def _direction(
     adam_b1: ArrayLike,
     adam_b2: ArrayLike,
     ns_steps: int | None,
+    ns_dtype: DTypeLike | None,
     mu_dtype: DTypeLike | None,
     layout: Layout,
     steepest: Selector = every,
@@ -99,7 +137,10 @@ def _direction(
     def adam(leaf: Leaf) -> bool:
         return others == "adam" and not leaf.hidden
 
-    return [_average(transforms, adam, layout), scale_to_units(ns_steps, layout, steepest, adam)]
+    return [
+        _average(transforms, adam, layout),
+        scale_to_units(ns_steps, ns_dtype, layout, steepest, adam),
+    ]
 
 
 def _descend(
@@ -128,6 +169,7 @@ def muon(
     adam_b1: ArrayLike = 0.9,
     adam_b2: ArrayLike = 0.95,
     ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
@@ -147,6 +189,8 @@ def muon(
       adam_b1: decay rate of Adam's first moment.
       adam_b2: decay rate of Adam's second moment.
       ns_steps: Newton-Schulz steps. None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`. None is a half type on a GPU or
+        TPU, and float32 on a CPU. The params and the state keep their own types.
       mu_dtype: dtype of the first moments. None is float32, or float64 for float64 params.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
     """
@@ -156,10 +200,13 @@ def muon(
     radius = DEFAULT_RADIUS if radius is None else radius
     _checks.radius(radius)
     layout = as_layout(layout)
-    links = _direction(momentum, nesterov, others, adam_b1, adam_b2, ns_steps, mu_dtype, layout)
+    links = _direction(
+        momentum, nesterov, others, adam_b1, adam_b2, ns_steps, ns_dtype, mu_dtype, layout
+    )
     links += _descend(learning_rate, weight_decay, mask, layout, every, alone=constraint is None)
+    how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
     if constraint == "post_clip":
-        links.append(post_clip(radius, Shrinking(), layout))
+        links.append(post_clip(radius, how, layout))
     if constraint == "pre_decay":
 
         def clipped(leaf: Leaf) -> bool:
@@ -167,8 +214,8 @@ def muon(
 
         decay: Any = radius if isinstance(radius, str) else 1 / radius
         links += [
-            pre_decay(learning_rate, decay, Shrinking(), layout, lambda leaf: not clipped(leaf)),
-            post_clip(radius, Shrinking(), layout, clipped),
+            pre_decay(learning_rate, decay, how, layout, lambda leaf: not clipped(leaf)),
+            post_clip(radius, how, layout, clipped),
         ]
     return _in_working_precision(*links)
 
@@ -186,6 +233,7 @@ def sso(
     adam_b1: ArrayLike = 0.9,
     adam_b2: ArrayLike = 0.95,
     ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
@@ -209,10 +257,21 @@ def sso(
 
     return _in_working_precision(
         *_direction(
-            momentum, nesterov, others, adam_b1, adam_b2, ns_steps, mu_dtype, layout, off_sphere
+            momentum,
+            nesterov,
+            others,
+            adam_b1,
+            adam_b2,
+            ns_steps,
+            ns_dtype,
+            mu_dtype,
+            layout,
+            off_sphere,
         ),
         *_descend(learning_rate, weight_decay, mask, layout, _other),
-        sphere(learning_rate, radius, solver, "krylov", ns_steps, layout, others_stepped=True),
+        sphere(
+            learning_rate, radius, solver, "krylov", ns_steps, ns_dtype, layout, others_stepped=True
+        ),
     )
 
 
@@ -228,6 +287,7 @@ def muon_sphere(
     adam_b1: ArrayLike = 0.9,
     adam_b2: ArrayLike = 0.95,
     ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
@@ -247,6 +307,7 @@ def hyperball(
     adam_b1: ArrayLike = 0.9,
     adam_b2: ArrayLike = 0.95,
     ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
@@ -256,7 +317,9 @@ def hyperball(
     """
     layout = as_layout(layout)
     return _in_working_precision(
-        *_direction(momentum, nesterov, others, adam_b1, adam_b2, ns_steps, mu_dtype, layout),
+        *_direction(
+            momentum, nesterov, others, adam_b1, adam_b2, ns_steps, ns_dtype, mu_dtype, layout
+        ),
         *_descend(learning_rate, weight_decay, mask, layout, _other),
         renormalize(radius, norm="rms", layout=layout),
     )
@@ -284,6 +347,6 @@ def adamw(
     layout = as_layout(layout)
     return _in_working_precision(
         _average({"adam": _adam(b1, b2, eps, mu_dtype)}, every, layout),
-        scale_to_units(None, layout, every, adam=every),
+        scale_to_units(None, None, layout, every, adam=every),
         *_descend(learning_rate, weight_decay, mask, layout, every, alone=True),
     )

@@ -10,14 +10,14 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
-from optax_mup._layout.batching import Job, run_jobs
-from optax_mup._layout.kernels import Kernel
+from optax_mup._engine.rule import Fields, Job, MatrixRule
+from optax_mup._engine.run import run_jobs
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
-from optax_mup._layout.pieces import Fields
 from optax_mup._layout.resolve import resolve, resolve_at_init
 from optax_mup._layout.rules import LayoutLike, as_layout
 from optax_mup._layout.trees import flatten, replace_in_model
 from optax_mup._linalg import blocks, products, top
+from optax_mup._linalg.routes import Route
 from optax_mup._transforms import norms
 from optax_mup._transforms.renormalize import Norm
 
@@ -27,10 +27,13 @@ Params = TypeVar("Params")
 _EMBEDDING_START = 0.25
 
 
-def _to_spectral_norm(weight: Array, bound: Array) -> Fields:
+def _to_spectral_norm(route: Route, weight: Array, bound: Array) -> Fields:
     # The derivative of σ₁ is u₁v₁ᵀ, so the search for the vectors need not be differentiated.
-    _, u, v = top.measure(lax.stop_gradient(weight))
+    _, u, v = top.measure(route, lax.stop_gradient(weight))
     return {"weight": weight * products.divide(bound, jnp.sum(u * products.exact(weight, v)))}
+
+
+_TO_SPECTRAL_NORM = MatrixRule(_to_spectral_norm, paddable=True)
 
 
 def _to_rms(weight: Array, bound: Array) -> Fields:
@@ -112,7 +115,8 @@ def initialize(
             if not leaf.hidden:
                 size = jnp.minimum(size, _EMBEDDING_START if leaf.role == "embedding" else 1)
             fields = {"weight": noise[leaf.path], "bound": size * norms.unit(leaf, rms=False)}
-            jobs.append(Job(Kernel(_to_spectral_norm if leaf.hidden else _blocks_to), leaf, fields))
+            rule = _TO_SPECTRAL_NORM if leaf.hidden else MatrixRule(_blocks_to)
+            jobs.append(Job(rule, leaf, fields))
         return {p: new["weight"].astype(old[p].dtype) for p, new in run_jobs(jobs).items()}
 
     # In two programs, so that `resize` finds the noise on the mesh, and no device holds all of it.
@@ -146,14 +150,9 @@ def reparametrize(
     for leaf in resolve(flat, as_layout(layout)):
         if leaf.bounded and leaf.radius != "initial":
             rms = norm == "rms" and leaf.hidden
-            kernel = _to_rms if rms else _to_spectral_norm if leaf.hidden else _blocks_within
+            hidden = MatrixRule(_to_rms, entrywise=True) if rms else _TO_SPECTRAL_NORM
+            rule = hidden if leaf.hidden else MatrixRule(_blocks_within)
             bound = (radius if leaf.radius is None else leaf.radius) * norms.unit(leaf, rms)
-            jobs.append(
-                Job(
-                    Kernel(kernel, entrywise=rms),
-                    leaf,
-                    {"weight": flat.arrays[leaf.path], "bound": bound},
-                )
-            )
+            jobs.append(Job(rule, leaf, {"weight": flat.arrays[leaf.path], "bound": bound}))
     seen = {p: new["weight"].astype(flat.arrays[p].dtype) for p, new in run_jobs(jobs).items()}
     return replace_in_model(params, flat, seen)

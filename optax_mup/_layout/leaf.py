@@ -1,6 +1,7 @@
 """What a parameter is to the optimizer: a stack of block-diagonal matrices, and their units."""
 
 import math
+import re
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -58,6 +59,16 @@ class Leaf:
     def form(self) -> "Leaf":
         """The leaf without its name and numbers, so that leaves which can be stacked are equal."""
         return replace(self, path="", scale=1.0, radius=None, lr_multiplier=1.0, step_scaling="mup")
+
+    @property
+    def in_experts(self) -> bool:
+        """Whether its name suggests that its first stack axis counts experts."""
+        return re.search("expert|moe", self.path, re.IGNORECASE) is not None
+
+    @property
+    def series(self) -> str:
+        """Its path without numbers, which the same parameter of every layer shares."""
+        return re.sub(r"\d+", "", self.path)
 
     @property
     def trained(self) -> bool:

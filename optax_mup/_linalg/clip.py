@@ -1,26 +1,27 @@
 """Singular-value clipping at a fixed threshold, from any distance."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_mup._linalg import products, shrink, top
-from optax_mup._linalg.krylov import Estimator
-from optax_mup._linalg.msign import msign
+from optax_mup._linalg import products, shrink, top, top_k
+from optax_mup._linalg.msign import exact_msign
+from optax_mup._linalg.routes import Route
 from optax_mup._linalg.shrink import Method, Shrunk
+from optax_mup._linalg.top import Estimator
 
 # One pass resolves singular values against a threshold this many times below σ₁, and needs this
 # many Newton-Schulz steps to do so.
 _PASS_RATIO = 30
-_PASS_STEPS = 11
+_PASS_STEPS = 13
 # `by_gram_powers` holds the bound from any distance, but takes up to 0.4ε too much from values
-# just under the threshold. These are the σ₁/τ past which the dear, accurate passes run first: soon
+# just under the threshold. These are the σ₁/τ past which the dear, accurate passes take over: soon
 # for `mclip`, and in training only after something larger than a step.
 _MCLIP_REACH = 1.02
 _TRAINING_REACH = 1.25
-_ROUGH_STEPS = 6
 
 
 def excess(norm: Array, tau: Array) -> Array:
@@ -33,26 +34,30 @@ def noise_floor(norm: Array) -> float:
     return 32 * float(jnp.finfo(norm.dtype).eps)
 
 
-def _approach(w: Array, sigma: Array, tau: Array, reach: float) -> Array:
-    """Clips `w`, whose norm is about `sigma`, to about `tau`. It costs nothing within `reach`."""
+def _is_far(sigma: Array, tau: Array, reach: float) -> Array:
+    return (sigma > reach * tau) & jnp.isfinite(sigma) & (tau > 0)
+
+
+def _approach(x: Array, weight_of: Callable[[Array], Array], start: Array, tau: Array) -> Array:
+    """Takes from `x` what clips `weight_of(x)` from about `start` to `tau`, if that is less."""
 
     def clip_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        w, level = carry
-        level = jnp.maximum(tau, level / _PASS_RATIO)
-        sign = msign(w, _PASS_STEPS, exact=True)
+        x, level = carry
+        w, level = weight_of(x), jnp.maximum(tau, level / _PASS_RATIO)
+        sign = exact_msign(products.normalize(w).T, _PASS_STEPS).T
         identity = jnp.eye(w.shape[1], dtype=w.dtype)
         stretch = products.exact(sign.T, w)
-        side = msign((stretch + stretch.T) / 2 - level * identity, _PASS_STEPS, exact=True)
-        return w - products.exact(w - level * sign, (identity + side) / 2), level
+        gap = products.normalize((stretch + stretch.T) / 2 - level * identity)
+        above = (identity + exact_msign(gap, _PASS_STEPS)) / 2
+        return x - products.exact(w - level * sign, above), level
 
     # The level falls geometrically from a finite start to a positive end, so the loop ends.
-    far = (sigma > reach * tau) & jnp.isfinite(sigma) & (tau > 0)
-    start = (w, jnp.where(far, sigma, tau))
-    return lax.while_loop(lambda carry: carry[1] > tau, clip_pass, start)[0]
+    return lax.while_loop(lambda carry: carry[1] > tau, clip_pass, (x, start))[0]
 
 
-@functools.partial(jax.jit, static_argnames=("method", "estimator", "ns_steps"))
+@functools.partial(jax.jit, static_argnames=("route", "method", "estimator", "ns_steps"))
 def clip_step(
+    route: Route,
     w: Array,
     tau: Array,
     warm: Array,
@@ -62,30 +67,31 @@ def clip_step(
     ns_steps: int,
 ) -> Shrunk:
     """One training step's clip, from the last step's singular vectors."""
-    near = w
-    if method == "matmul" and w.shape[1] > 1:
-        rough = top.top_triplet(w, warm, seed, "krylov", _ROUGH_STEPS)
-        near = _approach(w, rough.sigma, tau, _TRAINING_REACH)
     cut = functools.partial(excess, tau=tau)
-    removed, triplet = shrink.shrink(near, cut, warm, seed, method, estimator, ns_steps)
-    return Shrunk(removed + (w - near), triplet)
+    removed, found = shrink.shrink(route, w, cut, warm, seed, method, estimator, ns_steps)
+    if method != "matmul" or w.shape[1] == 1:
+        return Shrunk(removed, found)
+    far = _is_far(found.sigma, tau, _TRAINING_REACH)
+    change, start = jnp.where(far, 0, -removed), jnp.where(far, found.sigma, tau)
+    return Shrunk(-_approach(change, lambda change: w + change, start, tau), found)
 
 
-@functools.partial(jax.jit, static_argnames=("method", "k", "ns_steps"))
-def mclip(w: Array, tau: Array, method: Method, k: int, ns_steps: int) -> Array:
+@functools.partial(jax.jit, static_argnames=("route", "method", "k", "ns_steps"))
+def mclip(route: Route, w: Array, tau: Array, method: Method, k: int, ns_steps: int) -> Array:
     """`U min(Σ, τ) Vᵀ` of a tall or square matrix, with no warm start."""
     if w.shape[1] == 1:
         return w * jnp.minimum(1, products.divide(tau, products.length(w)))
     if method == "svd":
-        sigma, u, v = top.svd(w)
+        sigma, u, v = top_k.svd(route, w)
         return jnp.where(sigma[0] <= tau, w, products.exact(u * jnp.minimum(sigma, tau), v.T))
     if method == "two_msign":
+        clipped = shrink.two_msign_clip(route, w, tau, ns_steps)
         # Past ‖W‖_F the answer is certain, and the identity would only add its error of order τ.
-        return jnp.where(products.length(w) <= tau, w, shrink.two_msign_clip(w, tau, ns_steps))
+        return jnp.where(products.length(w) <= tau, w, clipped)
     if method == "matmul":
-        sigma, _, warm = top.top_triplet(w, jnp.zeros_like(w[0]), 0, "krylov")
-        w = _approach(w, sigma, tau, _MCLIP_REACH)
+        sigma, _, warm = top.top_triplet(route, w, jnp.zeros_like(w[0]), 0, "krylov")
+        w = _approach(w, lambda w: w, jnp.where(_is_far(sigma, tau, _MCLIP_REACH), sigma, tau), tau)
     else:
-        warm = top.measure_several(w, k).v
+        warm = top_k.measure_several(route, w, k).v
     cut = functools.partial(excess, tau=tau)
-    return w - shrink.shrink(w, cut, warm, 1, method, "krylov", ns_steps).removed
+    return w - shrink.shrink(route, w, cut, warm, 1, method, "krylov", ns_steps).removed

@@ -11,9 +11,6 @@ import numpy as np
 
 Quintic = tuple[float, float, float]
 
-# A quintic grows steeply past the end of its interval, so each one is fitted 1% beyond the largest
-# value that can reach it. Without this, bfloat16 rounding compounds into a blow-up.
-_HEADROOM = 1.01
 # Fitted on a wider interval than this, a quintic dips so near 0 that rounding can flip the sign of
 # a large singular value.
 _WIDEST_FIT = 0.02
@@ -35,29 +32,32 @@ def _fit(lower: float, upper: float) -> tuple[Quintic, float]:
     return (float(a / peak), float(b / peak), float(c / peak)), float((1 - error) / peak)
 
 
-def _compose(lower: float, steps: int) -> tuple[list[Quintic], float]:
+def _compose(lower: float, steps: int, headroom: float) -> tuple[list[Quintic], float]:
     """The quintics for singular values in [lower, 1], and the least value they leave."""
     quintics = []
     for _ in range(steps):
-        (a, b, c), dip = _fit(max(lower, _WIDEST_FIT), _HEADROOM)
+        (a, b, c), dip = _fit(max(lower, _WIDEST_FIT), headroom)
         quintics.append((a, b, c))
         lower = min(a * lower + b * lower**3 + c * lower**5, dip)
     return quintics, lower
 
 
 @functools.cache
-def minimax_quintics(steps: int) -> tuple[Quintic, ...]:
+def minimax_quintics(steps: int, headroom: float = 1.01) -> tuple[Quintic, ...]:
     """`(a, b, c)` of `ax + bx³ + cx⁵` for each step, taking the widest [lower, 1] to nearly 1.
 
     Up to five steps, "nearly" is within 1%. Each further step gains a digit, up to six digits, and
     spends the rest of its power on reaching smaller singular values.
+
+    A quintic grows steeply past the end of its interval, so that one step's rounding could compound
+    into a blow-up. Each is therefore fitted up to `headroom`, where exact arithmetic ends at 1.
     """
     tolerance = 10.0 ** -min(max(steps - 3, 2), 6)
     failing, passing = _SMALLEST_LOWER_END, 1.0
     for _ in range(16):
         middle = (failing * passing) ** 0.5
-        if _compose(middle, steps)[1] >= 1 - tolerance:
+        if _compose(middle, steps, headroom)[1] >= 1 - tolerance:
             passing = middle
         else:
             failing = middle
-    return tuple(_compose(passing, steps)[0])
+    return tuple(_compose(passing, steps, headroom)[0])

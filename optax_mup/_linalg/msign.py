@@ -1,7 +1,6 @@
 """The matrix sign `UVᵀ` by Newton-Schulz iteration."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jaxtyping import Float
 
 from optax_mup._linalg import products, symmetric
 from optax_mup._linalg.coefficients import minimax_quintics
+from optax_mup._linalg.routes import Route, fitted_peak, widen
 from optax_mup._linalg.symmetric import Upper
 
 DEFAULT_STEPS = 5
@@ -19,6 +19,8 @@ _GRAM_ASPECT = 1.5
 # Each step multiplies the Gram matrix's rounding error by up to 70, so it is formed anew after this
 # many. In bfloat16 or TF32 even two are too many, which keeps the Gram form to CPUs.
 _GRAM_STEPS = 3
+# A step rounds three times. In bfloat16 each can be 0.4%, which outgrows the usual headroom of 1%.
+_COARSE_HEADROOM = 1.02
 
 
 def _shrink(sum_of_squares: Array) -> Array:
@@ -26,22 +28,28 @@ def _shrink(sum_of_squares: Array) -> Array:
     return products.divide(1.0, sum_of_squares**0.125)
 
 
-def _plain(matmul: Callable[[Array, Array], Array], quintics: Array, x: Array) -> Array:
+def _plain(route: Route, quintics: Array, x: Array) -> Array:
     """Three whole products in each step, which corrects the rounding of the steps before it."""
-    if x.shape[0] < x.shape[1]:
-        return _plain(matmul, quintics, x.T).T
+    tall = x.shape[0] >= x.shape[1]
 
-    def powers(x: Array) -> tuple[Array, Array]:
-        gram = matmul(x.T, x)
-        return gram, matmul(gram, gram)
+    def step(x: Array, quintic: Array, first: bool = False) -> Array:
+        gram = route.store(route.product(x.T, x) if tall else route.product(x, x.T))
+        a, b, c = quintic
+        square = route.product(gram, gram)
+        boost = 1.0
+        if first:
+            # Shrunk, the factor's entries would underflow float16. A constant that undoes this is
+            # free, since it merges into the product.
+            boost = 2**12 * fitted_peak(max(x.shape))
+            shrink = _shrink(jnp.sum(square * square))
+            a, b, c = boost * quintic * jnp.stack([shrink, shrink**3, shrink**5])
+        identity = jnp.eye(len(gram), dtype=square.dtype)
+        factor = route.store(a * identity + b * widen(gram) + c * square)
+        return route.store((route.product(x, factor) if tall else route.product(factor, x)) / boost)
 
-    def step(x: Array, gram: Array, square: Array, quintic: Array) -> Array:
-        return quintic[0] * x + matmul(x, quintic[1] * gram + quintic[2] * square)
-
-    gram, square = powers(x)
-    shrink = _shrink(jnp.sum(square * square))
-    x = step(x * shrink, gram * shrink**2, square * shrink**4, quintics[0])
-    return lax.scan(lambda x, quintic: (step(x, *powers(x), quintic), None), x, quintics[1:])[0]
+    x = step(x, quintics[0], first=True)
+    # A loop compiles sooner, but on a GPU it spends launches on counting.
+    return lax.scan(lambda x, q: (step(x, q), None), x, quintics[1:], unroll=not route.cpu)[0]
 
 
 def _on_gram(x: Array, quintics: Array, first: Array | bool) -> Array:
@@ -94,14 +102,26 @@ def _fewest_flops(quintics: Array, x: Array) -> Array:
     return lax.scan(lambda x, given: (_on_gram(x, *given), None), x, (rounds, firsts))[0]
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "exact"))
-def msign(x: Float[Array, "m n"], steps: int, exact: bool = False) -> Float[Array, "m n"]:
-    """`exact` asks for full-precision products and the plain iteration."""
-    x = products.normalize(x)
+@functools.partial(jax.jit, static_argnames=("route", "steps"))
+def msign(route: Route, x: Float[Array, "m n"], steps: int) -> Float[Array, "m n"]:
+    """The result is stored, unless it is a single row or column. `x` may be narrowed already."""
     if min(x.shape) == 1:
-        return x
-    quintics = jnp.asarray(minimax_quintics(steps), x.dtype)
-    plain = functools.partial(_plain, products.exact if exact else products.fast, quintics)
-    if exact or (not _is_long(x) and min(x.shape) < symmetric.BLOCKED_SIDE):
-        return plain(x)
-    return products.by_platform(x, functools.partial(_fewest_flops, quintics), plain)
+        return products.normalize(widen(x))
+    each = minimax_quintics(steps, _COARSE_HEADROOM) if route.coarse else minimax_quintics(steps)
+    quintics = jnp.asarray(each, products.working_dtype(x.dtype))
+    if route.frugal and (_is_long(x) or min(x.shape) >= symmetric.BLOCKED_SIDE):
+        return _fewest_flops(quintics, route.narrow(x))
+    return _plain(route, quintics, route.narrow(x))
+
+
+@functools.partial(jax.jit, static_argnames=("steps", "unroll"))
+def exact_msign(x: Float[Array, "m n"], steps: int, unroll: bool = False) -> Float[Array, "m n"]:
+    """With exact products on every platform, for a wide or square `x` of Frobenius norm up to 1."""
+
+    def step(x: Array, quintic: Array) -> tuple[Array, None]:
+        gram = products.exact(x, x.T)
+        a, b, c = quintic
+        factor = a * jnp.eye(len(gram), dtype=x.dtype) + b * gram + c * products.exact(gram, gram)
+        return products.exact(factor, x), None
+
+    return lax.scan(step, x, jnp.asarray(minimax_quintics(steps), x.dtype), unroll=unroll)[0]

@@ -1,18 +1,13 @@
 """Matrix products at a stated precision, and arithmetic that survives zeros and extreme scales.
 
 An unqualified float32 product rounds its operands to bfloat16 on a TPU and to TF32 on a GPU, so
-every product in the library is either `fast` or `exact`. Call them through the module
-(`products.fast`): the tests emulate accelerators by replacing `fast` and `by_platform`.
+every full-width product in the library is either `fast` or `exact`. Call them through the module
+(`products.fast`): the tests emulate an accelerator's rounding by replacing `fast`.
 """
-
-from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
-
-Result = TypeVar("Result")
 
 
 def fast(a: Array, b: Array) -> Array:
@@ -23,13 +18,6 @@ def fast(a: Array, b: Array) -> Array:
 def exact(a: Array, b: Array) -> Array:
     """`a @ b` at the operands' full precision on every device."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-def by_platform(
-    x: Array, cpu: Callable[[Array], Result], other: Callable[[Array], Result]
-) -> Result:
-    """Chooses when the program is lowered, so that one trace is right for every platform."""
-    return lax.platform_dependent(x, cpu=cpu, default=other)
 
 
 def working_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -61,3 +49,13 @@ def normalize(x: Array, axis: int | None = None) -> Array:
     """`x` at Euclidean norm 1, or 0 if it is 0."""
     x, _ = rescale(x, axis)
     return divide(x, jnp.sqrt(jnp.sum(x * x, axis=axis, keepdims=axis is not None)))
+
+
+def normalize_rows(x: Array) -> Array:
+    """`normalize` for rows of moderate size, which spares the search for their peaks."""
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-30)
+
+
+def finite(warm: Array) -> Array:
+    """A warm start without the NaNs of an earlier step, which would otherwise stay for good."""
+    return jnp.where(jnp.isfinite(warm), warm, 0)

@@ -9,14 +9,16 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_mup._linalg import products, top
-from optax_mup._linalg.krylov import Estimator
+from optax_mup._linalg import products, routes, top, top_k
 from optax_mup._linalg.msign import msign
-from optax_mup._linalg.top import Top
+from optax_mup._linalg.routes import Route, widen
+from optax_mup._linalg.top import Effort, Estimator, Top
 
 Method = Literal["matmul", "svd", "two_msign", "top_k", "top_1_repeated"]
 TOP_K_METHODS = ("top_k", "top_1_repeated")
 Cut = Callable[[Array], Array]
+
+_SQUARINGS = 5
 
 
 class Shrunk(NamedTuple):
@@ -30,8 +32,23 @@ class Shrunk(NamedTuple):
     top: Top
 
 
+def _gram_powers(route: Route, high: Array, low: Array | None) -> list[tuple[Array, Array]]:
+    """`A, A², A⁴ … A³²` for `A = XᵀX`, each stored over its largest entry, and with that entry."""
+    # An error in one power doubles with each later squaring, so only the last few may round. The
+    # three further bits of float16 are worth three more of them.
+    precise = 4 if route.coarse else 1
+    powers = []
+    for i in range(1 + _SQUARINGS):
+        gram = route.precise_gram(high, low) if i < precise else route.gram(high)
+        largest = top.largest_entry(gram)
+        power = products.divide(widen(gram), largest)
+        high, low = route.split(power) if i + 1 < precise else (route.store(power), None)
+        powers.append((high, largest))
+    return powers
+
+
 def by_gram_powers(
-    w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
+    route: Route, w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
 ) -> Shrunk:
     """Takes `ε (σ/σ₁)^2N` of each σ, with matmuls only.
 
@@ -39,8 +56,14 @@ def by_gram_powers(
     however crowded they are. The largest such N spares the rest of the spectrum best. It is made
     by blending the two nearest powers of `WᵀW`, which keeps the result continuous in ε.
     """
-    powers = top.gram_powers(w)
-    triplet = top.triplet_from(w, top.powered_top_vector(powers[-1], warm, seed, estimator))
+    x, peak = products.rescale(w)
+    size = routes.fitted_peak(max(w.shape))
+    high, low = route.split(size * x)
+    powers = _gram_powers(route, high, low)
+    last = powers[-1][0]
+    # In `A³²` a crowded top is already spread 64-fold.
+    effort = Effort(0, 32) if route.frugal else Effort(1, 12)
+    triplet = top.best_of(w, top.candidates(route, last, warm, seed, effort, estimator))
     fraction = cut(triplet.sigma)
 
     exponents = jnp.asarray([0] + [2**i for i in range(len(powers))], w.dtype)
@@ -48,12 +71,14 @@ def by_gram_powers(
     position = jnp.interp(wanted, exponents, jnp.arange(len(exponents), dtype=w.dtype))
     weights = jnp.maximum(1 - jnp.abs(position - jnp.arange(len(exponents), dtype=w.dtype)), 0)
 
-    blend = jnp.zeros_like(powers[0])
-    for weight, power in zip(weights[1:], powers, strict=True):
-        # A Rayleigh quotient is at most the top eigenvalue, so its error can only deepen the cut.
-        quotient = jnp.sum(triplet.v * products.exact(power, triplet.v))
-        blend += products.divide(weight, quotient) * power
-    return Shrunk(fraction * (weights[0] * w + products.fast(w, blend)), triplet)
+    # A Rayleigh quotient is at most the top eigenvalue, so its error can only deepen the cut.
+    eigenvalue = jnp.sum(triplet.v * route.apply(triplet.v[None], last)[0])
+    blend = jnp.zeros_like(last, w.dtype)
+    for weight, (power, largest) in zip(weights[:0:-1], powers[::-1], strict=True):
+        blend += products.divide(weight, eigenvalue) * widen(power)
+        eigenvalue = jnp.sqrt(eigenvalue * largest)
+    filtered = peak / size * widen(route.store(route.product(high, route.store(blend))))
+    return Shrunk(fraction * (weights[0] * w + filtered), triplet)
 
 
 def _trim(triplets: Top, cut: Cut) -> Array:
@@ -62,27 +87,29 @@ def _trim(triplets: Top, cut: Cut) -> Array:
     return products.exact(u * excess, v.T)
 
 
-def by_svd(w: Array, cut: Cut) -> Shrunk:
+def by_svd(route: Route, w: Array, cut: Cut) -> Shrunk:
     """The exact clip."""
-    triplets = top.svd(w)
+    triplets = top_k.svd(route, w)
     return Shrunk(_trim(triplets, cut), Top(*(part[..., 0] for part in triplets)))
 
 
-def by_top_k(w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator) -> Shrunk:
+def by_top_k(
+    route: Route, w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
+) -> Shrunk:
     """Clips as many singular values as `warm` has columns, and leaves the rest."""
-    triplets = top.top_triplets(w, warm, seed, estimator)
+    triplets = top_k.top_triplets(route, w, warm, seed, estimator)
     return Shrunk(_trim(triplets, cut), triplets)
 
 
 def by_repeated_top_1(
-    w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
+    route: Route, w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
 ) -> Shrunk:
     """Clips the largest singular value, once for each column of `warm`."""
 
     def clip_one(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> tuple[tuple, Top]:
         removed, peak = carry
         start, i = inputs
-        sigma, u, v = triplet = top.top_triplet(w - removed, start, seed + i, estimator)
+        sigma, u, v = triplet = top.top_triplet(route, w - removed, start, seed + i, estimator)
         peak = jnp.where(i == 0, sigma, peak)
         excess = jnp.maximum(sigma - peak + cut(peak) * peak, 0)
         return (removed + excess * jnp.outer(u, v), peak), triplet
@@ -93,17 +120,18 @@ def by_repeated_top_1(
     return Shrunk(removed, Top(found.sigma, found.u.T, found.v.T))
 
 
-def two_msign_clip(w: Array, tau: Array, ns_steps: int) -> Array:
+def two_msign_clip(route: Route, w: Array, tau: Array, ns_steps: int) -> Array:
     """The clip as an identity in two msigns. It is only as exact as they are."""
-    sign = msign(w, ns_steps)
+    sign = widen(msign(route, w, ns_steps))
     gap = tau * sign - w
     # The identity's (τI − W signᵀ) msign(gap) is regrouped to keep its square factor the small one.
-    gap_sign = msign(gap, ns_steps)
+    gap_sign = widen(msign(route, gap, ns_steps))
     folded = tau * gap_sign - products.exact(w, products.exact(sign.T, gap_sign))
     return (w + tau * sign - folded) / 2
 
 
 def shrink(
+    route: Route,
     w: Array,
     cut: Cut,
     warm: Array,
@@ -114,19 +142,19 @@ def shrink(
 ) -> Shrunk:
     """Lowers σ₁ by the fraction `cut(σ₁)`, by the named method."""
     if w.shape[1] == 1 and method not in TOP_K_METHODS:
-        triplet = top.measure(w)
+        triplet = top.measure(route, w)
         return Shrunk(cut(triplet.sigma) * w, triplet)
     match method:
         case "matmul":
-            return by_gram_powers(w, cut, warm, seed, estimator)
+            return by_gram_powers(route, w, cut, warm, seed, estimator)
         case "svd":
-            return by_svd(w, cut)
+            return by_svd(route, w, cut)
         case "top_k":
-            return by_top_k(w, cut, warm, seed, estimator)
+            return by_top_k(route, w, cut, warm, seed, estimator)
         case "top_1_repeated":
-            return by_repeated_top_1(w, cut, warm, seed, estimator)
+            return by_repeated_top_1(route, w, cut, warm, seed, estimator)
         case "two_msign":
-            triplet = top.top_triplet(w, warm, seed, estimator)
+            triplet = top.top_triplet(route, w, warm, seed, estimator)
             fraction = cut(triplet.sigma)
-            clipped = two_msign_clip(w, (1 - fraction) * triplet.sigma, ns_steps)
+            clipped = two_msign_clip(route, w, (1 - fraction) * triplet.sigma, ns_steps)
             return Shrunk(jnp.where(fraction == 0, 0, w - clipped), triplet)

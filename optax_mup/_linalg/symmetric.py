@@ -47,3 +47,9 @@ def identity_like(upper: Upper) -> Upper:
         (i, j): jnp.eye(len(x), dtype=x.dtype) if i == j else jnp.zeros_like(x)
         for (i, j), x in upper.items()
     }
+
+
+def gram(x: Array) -> Array:
+    """`XᵀX` of a tall or square matrix, whole."""
+    parts = split(x.T if x.shape[0] == x.shape[1] else x)
+    return jnp.concatenate(rows(product(parts, parts)))

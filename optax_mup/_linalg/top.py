@@ -1,25 +1,38 @@
-"""The largest singular values of a tall or square matrix, with their vectors."""
+"""The largest singular value of a tall or square matrix, with its vectors.
+
+A constraint crowds the top of the spectrum, so the search needs a polynomial of high degree in the
+Gram matrix. Squaring doubles the degree with one large product, where hundreds of small ones would
+each cost a launch and a pass through memory.
+"""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
-from optax_mup._linalg import krylov, products, symmetric
-from optax_mup._linalg.krylov import Estimator
+from optax_mup._linalg import products, routes
+from optax_mup._linalg.routes import Route, widen
 
-STEPS = 32
-_SQUARINGS = 5
-# Rounding in a power of the Gram matrix doubles with each later squaring, so only the last few
-# squarings can afford low precision.
-_EXACT_SQUARINGS = 3
-_POWERED_STEPS = 16
-_BLOCK_DEPTH = 8
-COLD_RESTARTS = 4
+Estimator = Literal["krylov", "power"]
+
+# The warm vector and seven random ones. The new top is often orthogonal to the old one, and a
+# single random vector misses it too in about one step of a thousand.
+_STARTS = 8
+# Eigenvalues below this share of the best known one are damped. The gap allows for rounding.
+_DAMPED = 0.98
+
+
+class Effort(NamedTuple):
+    """The polynomial's degree is `steps × 2^squarings`."""
+
+    squarings: int
+    steps: int
+
+
+_COLD = Effort(7, 32)
 
 
 class Top(NamedTuple):
@@ -30,116 +43,96 @@ class Top(NamedTuple):
     v: Array
 
 
-# Batched LAPACK calls can deadlock jaxlib's CPU thread pool, so these run one matrix at a time.
-@sequential_vmap
-def svd(w: Array) -> Top:
-    """Every triplet, largest first."""
-    u, sigma, vt = jnp.linalg.svd(w, full_matrices=False)
-    return Top(sigma, u, vt.T)
+def noise(seed: Array | int, rows: int, like: Float[Array, " n"]) -> Float[Array, "rows n"]:
+    """Entries in (−1, 1) that depend on their place and `seed`, and not on the shape or batch.
+
+    A hash is one small kernel. `jax.random` takes longer to compile than the rest of the search.
+    """
+    row, column = (lax.broadcasted_iota(jnp.uint32, (rows, len(like)), axis) for axis in (0, 1))
+    bits = jnp.asarray(seed).astype(jnp.uint32)
+    for part in (row, column, 1, 1):
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(0x9E3779B1) + part
+    return (bits >> 8).astype(like.dtype) / 2**23 - 1
 
 
-@sequential_vmap
-def _orthonormal_columns(x: Array) -> Array:
-    return jnp.linalg.qr(x)[0]
+def largest_entry(a: Float[Array, "n n"]) -> Array:
+    """Of a positive semidefinite matrix, which has it on the diagonal."""
+    return widen(jnp.max(jnp.diagonal(a)))
 
 
-def triplet_from(w: Float[Array, "m n"], v: Float[Array, " n"]) -> Top:
-    """The triplet that `v` implies. Its `sigma` never exceeds the true σ₁."""
-    image = products.exact(w, v)
-    return Top(products.length(image), products.normalize(image), v)
+def candidates(
+    route: Route,
+    a: Float[Array, "n n"],
+    warm: Float[Array, " n"],
+    seed: Array | int,
+    effort: Effort,
+    estimator: Estimator,
+    precise: bool = False,
+) -> Float[Array, "k n"]:
+    """Unit rows near the top eigenvector of the positive semidefinite `a`. The first is `warm`.
+
+    "power" takes plain powers. "krylov" takes the Chebyshev polynomial that is small below the best
+    Rayleigh quotient so far, which separates the top several times as fast. Its recurrence
+    `T₂ₖ = 2Tₖ² − 1` is a squaring followed by a shift.
+    """
+    warm, unroll = products.finite(warm), not route.cpu
+    fresh = products.normalize_rows(noise(seed, _STARTS - 1, warm))
+    starts = jnp.concatenate([warm[None], fresh])
+    images = route.product(route.store(starts), route.store(a))
+    known = jnp.max(jnp.sum(starts * images, axis=1))
+
+    def centred(a: Array, shift: Array) -> tuple[Array, Array]:
+        scale = products.divide(1.0, largest_entry(a) + shift)
+        return (widen(a) - shift * jnp.eye(len(a), dtype=shift.dtype)) * scale, shift * scale
+
+    def square(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, shift = centred(*carry)
+        return route.precise_gram(*route.split(a)) if precise else route.gram(a), shift**2 / 2
+
+    shift = known * (_DAMPED / 2 if estimator == "krylov" else 0)
+    a, _ = centred(*lax.fori_loop(0, effort.squarings, square, (a, shift), unroll=unroll))
+    a = route.store(a)
+
+    def step(_: Array, rows: Array) -> Array:
+        return route.product(route.store(products.normalize_rows(rows)), a)
+
+    rows = lax.fori_loop(0, effort.steps, step, images, unroll=unroll)
+    return jnp.concatenate([warm[None], products.normalize_rows(rows)])
 
 
-@functools.partial(jax.jit, static_argnames=("estimator", "steps"))
+def best_of(w: Float[Array, "m n"], rows: Float[Array, "k n"]) -> Top:
+    """The triplet of the row that `w` stretches most. Its `sigma` never exceeds the true σ₁.
+
+    This product is exact, so the search's rounding enters `sigma` only to second order.
+    """
+    images, peak = products.rescale(products.exact(w, rows.T))
+    sizes = jnp.sqrt(jnp.sum(images * images, axis=0))
+    best = jnp.argmax(sizes)
+    return Top(peak * sizes[best], products.divide(images[:, best], sizes[best]), rows[best])
+
+
+def _of_column(w: Float[Array, "m 1"]) -> Top:
+    return Top(products.length(w), products.normalize(w[:, 0]), jnp.ones_like(w[0]))
+
+
+@functools.partial(jax.jit, static_argnames=("route", "estimator"))
 def top_triplet(
-    w: Float[Array, "m n"], warm: Array, seed: Array | int, estimator: Estimator, steps: int = STEPS
+    route: Route, w: Float[Array, "m n"], warm: Array, seed: Array | int, estimator: Estimator
 ) -> Top:
-    """The top triplet from matrix-vector products alone."""
+    """From the last step's vector."""
     if w.shape[1] == 1:
-        return triplet_from(w, jnp.ones_like(w[0]))
-    x, _ = products.rescale(w)
-
-    def gram(v: Array) -> Array:
-        return products.exact(products.exact(x, v), x)
-
-    return triplet_from(w, krylov.top_eigenvector(gram, warm, seed, steps, estimator))
-
-
-def _whole_powers(x: Array) -> list[Array]:
-    powers = [products.exact(x.T, x)]
-    for i in range(_SQUARINGS):
-        matmul = products.exact if i < _EXACT_SQUARINGS else products.fast
-        power, _ = products.rescale(powers[-1])
-        powers.append(matmul(power, power))
-    return powers
+        return _of_column(w)
+    # The same degree either way. A squaring costs a CPU as much as twenty steps, and a GPU ten.
+    effort = Effort(3, 24) if route.frugal else Effort(4, 12)
+    if estimator == "power":
+        effort = effort._replace(squarings=effort.squarings + 2)
+    return best_of(w, candidates(route, route.gram(routes.fit(w)), warm, seed, effort, estimator))
 
 
-def _blocked_powers(x: Array) -> list[Array]:
-    rows, powers = symmetric.split(x.T if x.shape[0] == x.shape[1] else x), []
-    for _ in range(1 + _SQUARINGS):
-        power = symmetric.product(rows, rows)
-        # No entry of a positive semidefinite matrix exceeds the largest on its diagonal.
-        peak = jnp.max(jnp.concatenate([jnp.diagonal(power[i, i]) for i in range(len(rows))]))
-        rows = symmetric.rows({at: products.divide(block, peak) for at, block in power.items()})
-        powers.append(jnp.concatenate(rows))
-    return powers
-
-
-def gram_powers(w: Float[Array, "m n"]) -> list[Float[Array, "n n"]]:
-    """`A, A², A⁴ … A³²` for `A = WᵀW`, each at an arbitrary positive scale."""
-    x, _ = products.rescale(w)
-    if w.shape[1] < symmetric.BLOCKED_SIDE:
-        return _whole_powers(x)
-    return products.by_platform(x, _blocked_powers, _whole_powers)
-
-
-def powered_top_vector(power: Array, warm: Array, seed: Array | int, estimator: Estimator) -> Array:
-    """The top right singular vector from `A³²`, in which a crowded top is spread 64-fold."""
-    apply = functools.partial(products.exact, power)
-    return krylov.top_eigenvector(apply, warm, seed, _POWERED_STEPS, estimator)
-
-
-@jax.jit
-def measure(w: Float[Array, "m n"]) -> Top:
-    """The top triplet with no warm start: dearer than `top_triplet`, and far more accurate."""
+@functools.partial(jax.jit, static_argnames="route")
+def measure(route: Route, w: Float[Array, "m n"]) -> Top:
+    """With no warm start: dearer than `top_triplet`, and far more accurate."""
     if w.shape[1] == 1:
-        return triplet_from(w, jnp.ones_like(w[0]))
-    power = gram_powers(w)[-1]
-    v = lax.fori_loop(
-        0,
-        COLD_RESTARTS,
-        lambda seed, v: powered_top_vector(power, v, seed, "krylov"),
-        jnp.zeros_like(w[0]),
-    )
-    return triplet_from(w, v)
-
-
-@functools.partial(jax.jit, static_argnames="estimator")
-def top_triplets(
-    w: Float[Array, "m n"], warm: Float[Array, "n k"], seed: Array | int, estimator: Estimator
-) -> Top:
-    """As many triplets as `warm` has columns, by block iteration with QR."""
-    k = warm.shape[1]
-    if k == 1:
-        return jax.tree.map(lambda a: a[..., None], top_triplet(w, warm[:, 0], seed, estimator))
-    x, _ = products.rescale(w)
-
-    def iterate(block: Array, _: None) -> tuple[Array, Array]:
-        block = _orthonormal_columns(products.exact(x.T, products.exact(x, block)))
-        return block, block
-
-    start = krylov.finite(warm) + krylov.POWER_NOISE * krylov.fresh_noise(seed, warm)
-    basis, blocks = lax.scan(iterate, start, length=_BLOCK_DEPTH)
-    if estimator == "krylov":
-        basis = _orthonormal_columns(jnp.concatenate(blocks[::-1], axis=1))
-    sigma, u, v = svd(products.exact(w, basis))
-    return Top(sigma[:k], u[:, :k], products.exact(basis, v[:, :k]))
-
-
-@functools.partial(jax.jit, static_argnames="k")
-def measure_several(w: Float[Array, "m n"], k: int) -> Top:
-    """The top `k` triplets, or all that there are, with no warm start."""
-    k = min(k, w.shape[1])
-    cold = Top(*(jnp.zeros_like(w, shape=(*side, k)) for side in ((), w.shape[:1], w.shape[1:])))
-    return lax.fori_loop(
-        0, COLD_RESTARTS, lambda seed, top: top_triplets(w, top.v, seed, "krylov"), cold
-    )
+        return _of_column(w)
+    gram = route.precise_gram(*route.split(routes.fit(w)))
+    return best_of(w, candidates(route, gram, jnp.zeros_like(w[0]), 0, _COLD, "power", True))

@@ -1,4 +1,4 @@
-"""The wiring that every constraint shares. A constraint itself is a kernel and its numbers."""
+"""The wiring that every constraint shares. A constraint itself is a matrix rule and its numbers."""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +9,9 @@ import optax
 from jax import Array
 
 from optax_mup._checks import Radius
-from optax_mup._layout.batching import Job, run_jobs
-from optax_mup._layout.kernels import Kernel
+from optax_mup._engine.rule import Fields, Job, MatrixRule
+from optax_mup._engine.run import run_jobs
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
-from optax_mup._layout.pieces import Fields
 from optax_mup._layout.resolve import resolve, resolve_at_init
 from optax_mup._layout.rules import Layout
 from optax_mup._layout.trees import flatten
@@ -21,7 +20,7 @@ from optax_mup._transforms.states import State, in_rms
 
 Link = optax.GradientTransformationExtraArgs
 Selector = Callable[[Leaf], bool]
-# From a leaf, its state and the step count to the numbers for its kernel, `bound` among them.
+# From a leaf, its state and the step count to the numbers for its rule, `bound` among them.
 Numbers = Callable[[Leaf, Fields, Array], dict[str, Any]]
 # The keyword argument of `update` by which `check_chain` asks to see what passes through.
 WATCHER = "optax_mup_watcher"
@@ -55,12 +54,13 @@ def constraint(
     name: str,
     state_type: type[State],
     layout: Layout,
-    kernel: Callable[[Leaf], Kernel],
+    rule: Callable[[Leaf], MatrixRule],
     numbers: Numbers,
     applies: Selector = every,
     k: int | None = None,
     free: Callable[[Leaf, Array, Array], Job] | None = None,
     learning_rate: optax.ScalarOrSchedule | None = None,
+    ns_dtype: jnp.dtype | None = None,
 ) -> Link:
     """A link that replaces each update with the one that lands on the constrained weights.
 
@@ -110,11 +110,11 @@ def constraint(
             rows[leaf] = row | {"bound": shaped(leaf, given["bound"], row["norm"])}
             fields = {q: x for q, x in row.items() if leaf.hidden or q not in "uv"} | given
             fields |= {"weight": flat.arrays[leaf.path], "update": steps.arrays[leaf.path]}
-            jobs.append(Job(kernel(leaf), leaf, fields))
+            jobs.append(Job(rule(leaf), leaf, fields))
         if free is not None:
             unbound = [leaf for leaf in leaves if leaf.trained and not leaf.constrained]
             jobs += [free(leaf, steps.arrays[leaf.path], state.count) for leaf in unbound]
-        results = run_jobs(jobs, seed=state.count)
+        results = run_jobs(jobs, ns_dtype, seed=state.count)
 
         new = steps.arrays | {path: result.pop("update") for path, result in results.items()}
         new |= {leaf.path: jnp.zeros_like(flat.arrays[leaf.path]) for leaf in leaves if leaf.frozen}

@@ -6,23 +6,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_mup._layout.batching import Job, run_jobs
-from optax_mup._layout.kernels import Kernel
+from optax_mup._engine.pieces import per_piece
+from optax_mup._engine.rule import Fields, Job, MatrixRule
+from optax_mup._engine.run import run_jobs
 from optax_mup._layout.leaf import Leaf
-from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.trees import Flat
-from optax_mup._linalg import blocks, top
+from optax_mup._linalg import blocks, top, top_k
+from optax_mup._linalg.routes import Route
 
 # Says which leaves are measured in RMS.
 InRms = Callable[[Leaf], bool]
 
 
-def _spectral(k: int | None, weight: Array) -> Fields:
+def _spectral(k: int | None, route: Route, weight: Array) -> Fields:
     if k is None:
-        sigma, u, v = top.measure(weight)
+        sigma, u, v = top.measure(route, weight)
         return {"norm": sigma, "u": u, "v": v}
-    _, u, v = top.measure_several(weight, k)
-    return {"norm": top.measure(weight).sigma, "u": widen(u, k), "v": widen(v, k)}
+    _, u, v = top_k.measure_several(route, weight, k)
+    return {"norm": top.measure(route, weight).sigma, "u": widen(u, k), "v": widen(v, k)}
 
 
 def widen(vectors: Array, k: int) -> Array:
@@ -43,14 +44,16 @@ def measure(
 ) -> dict[str, Fields]:
     """Each leaf's `norm`, and for a spectral norm of a hidden matrix the top `u` and `v`."""
 
-    def kernel(leaf: Leaf) -> Kernel:
+    def rule(leaf: Leaf) -> MatrixRule:
         if in_rms(leaf):
-            return Kernel(_rms, entrywise=True)
-        return Kernel(_spectral, (k,)) if leaf.hidden else Kernel(_largest_block)
+            return MatrixRule(_rms, entrywise=True)
+        return (
+            MatrixRule(_spectral, (k,), paddable=k is None)
+            if leaf.hidden
+            else MatrixRule(_largest_block)
+        )
 
-    return run_jobs(
-        [Job(kernel(leaf), leaf, {"weight": flat.arrays[leaf.path]}) for leaf in leaves]
-    )
+    return run_jobs([Job(rule(leaf), leaf, {"weight": flat.arrays[leaf.path]}) for leaf in leaves])
 
 
 def unit(leaf: Leaf, rms: bool) -> np.ndarray:

@@ -4,24 +4,33 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
+from optax_mup._engine.rule import Fields
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
-from optax_mup._layout.pieces import Fields
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._linalg import blocks, clip
-from optax_mup._linalg.krylov import Estimator
+from optax_mup._linalg.routes import Route
+from optax_mup._linalg.top import Estimator
 from optax_mup._transforms import shrinking
 from optax_mup._transforms.constraint import Link, Selector, constraint, every, radius_bound
 from optax_mup._transforms.shrinking import Method, Shrinking
 
 
 def _clip_matrix(
-    how: Shrinking, weight: Array, update: Array, bound: Array, v: Array, seed: Array, **_: Array
+    how: Shrinking,
+    route: Route,
+    weight: Array,
+    update: Array,
+    bound: Array,
+    v: Array,
+    seed: Array,
+    **_: Array,
 ) -> Fields:
     removed, top = clip.clip_step(
-        weight + update, bound, how.warm(v), seed, how.method, how.estimator, how.ns_steps
+        route, weight + update, bound, how.warm(v), seed, how.method, how.estimator, how.ns_steps
     )
     found = how.found(top)
     return found | {"update": update - removed, "norm": jnp.minimum(found["norm"], bound)}
@@ -45,8 +54,17 @@ def post_clip(radius: Radius, how: Shrinking, layout: Layout, applies: Selector 
     def numbers(leaf: Leaf, state: Fields, _: Array) -> dict[str, Any]:
         return {"bound": radius_bound(radius, leaf, state, how.rms)}
 
-    kernel = how.kernel(_clip_matrix, clip_blocks, _clip_rms)
-    return constraint("spectral_post_clip", how.state_type, layout, kernel, numbers, applies, how.k)
+    rule = how.rule(_clip_matrix, clip_blocks, _clip_rms)
+    return constraint(
+        "spectral_post_clip",
+        how.state_type,
+        layout,
+        rule,
+        numbers,
+        applies,
+        how.k,
+        ns_dtype=how.ns_dtype,
+    )
 
 
 def spectral_post_clip(
@@ -56,6 +74,7 @@ def spectral_post_clip(
     k: int | None = None,
     estimator: Estimator = "krylov",
     ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
     """Clips each parameter's singular values at `radius` units, after its step.
@@ -71,6 +90,7 @@ def spectral_post_clip(
       k: how many singular values the top-k forms clip. None is 1.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.
       ns_steps: Newton-Schulz steps of "two_msign". None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
 
     Example:
@@ -81,4 +101,5 @@ def spectral_post_clip(
       >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
       [2.  1.5]
     """
-    return post_clip(radius, shrinking.checked(method, k, estimator, ns_steps), as_layout(layout))
+    how = shrinking.checked(method, k, estimator, ns_steps, ns_dtype)
+    return post_clip(radius, how, as_layout(layout))

@@ -5,33 +5,59 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import DTypeLike
 
 from optax_mup import _checks
+from optax_mup._engine.pieces import per_piece
+from optax_mup._engine.rule import Fields
 from optax_mup._layout.leaf import Leaf
-from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._linalg import blocks, products, shrink
-from optax_mup._linalg.krylov import Estimator
+from optax_mup._linalg.routes import Route
+from optax_mup._linalg.top import Estimator
 from optax_mup._transforms import norms, shrinking
 from optax_mup._transforms.constraint import Link, Selector, at, constraint, every, radius_bound
 from optax_mup._transforms.shrinking import Method, Shrinking
 
 
+def _decayed(update: Array, found: Fields, bound: Array, least_bound: Array, **_: Array) -> Fields:
+    """From any step on, no norm passes the larger of its value then and `step / λ`."""
+    return found | {
+        "update": update,
+        "bound": jnp.fmax(least_bound, jnp.fmin(bound, found["norm"])),
+    }
+
+
 def _decay_matrix(
-    how: Shrinking, weight: Array, update: Array, fraction: Array, v: Array, seed: Array, **_: Array
+    how: Shrinking,
+    route: Route,
+    weight: Array,
+    update: Array,
+    fraction: Array,
+    v: Array,
+    seed: Array,
+    **rest: Array,
 ) -> Fields:
     removed, top = shrink.shrink(
-        weight, lambda _: fraction, how.warm(v), seed, how.method, how.estimator, how.ns_steps
+        route,
+        weight,
+        lambda _: fraction,
+        how.warm(v),
+        seed,
+        how.method,
+        how.estimator,
+        how.ns_steps,
     )
-    return how.found(top) | {"update": update - removed}
+    return _decayed(update - removed, how.found(top), **rest)
 
 
-def _decay_blocks(weight: Array, update: Array, fraction: Array, **_: Array) -> Fields:
-    return {"update": update - blocks.top_fraction(weight, fraction), "norm": blocks.norm(weight)}
+def _decay_blocks(weight: Array, update: Array, fraction: Array, **rest: Array) -> Fields:
+    removed = blocks.top_fraction(weight, fraction)
+    return _decayed(update - removed, {"norm": blocks.norm(weight)}, **rest)
 
 
-def _decay_rms(weight: Array, update: Array, fraction: Array, **_: Array) -> Fields:
-    return {"update": update - fraction * weight, "norm": blocks.rms(weight)}
+def _decay_rms(weight: Array, update: Array, fraction: Array, **rest: Array) -> Fields:
+    return _decayed(update - fraction * weight, {"norm": blocks.rms(weight)}, **rest)
 
 
 def check_decay(learning_rate: optax.ScalarOrSchedule, weight_decay: Any) -> None:
@@ -67,17 +93,28 @@ def pre_decay(
             decay = growth / radius_bound("initial", leaf, state, how.rms)
         else:
             decay = jnp.asarray(at(weight_decay, count), dtype)
-        # The promise is max(‖W₀‖, step / λ), so a bound that has been in force never tightens.
         earlier = state.get("bound", 0)
         earlier = jnp.where(earlier == 0, state["norm"], earlier)
-        bound = jnp.where(decay == 0, 0, jnp.maximum(earlier, products.divide(growth, decay)))
+        balance = products.divide(growth, decay)
+        bound = jnp.where(decay == 0, 0, jnp.maximum(earlier, balance))
+        # A fixed decay promises max(‖W₀‖, step / λ) for good. One that may rise lets the bound
+        # follow the norm down, or else the first step of a warm-up would set it.
+        least = bound if isinstance(weight_decay, int | float | str) else balance
         rate = jnp.asarray(at(learning_rate, count), dtype) * leaf.lr_multiplier
-        return {"bound": bound, "fraction": jnp.clip(rate * decay, 0, 1)}
+        return {"bound": bound, "least_bound": least, "fraction": jnp.clip(rate * decay, 0, 1)}
 
-    kernel = how.kernel(_decay_matrix, _decay_blocks, _decay_rms)
+    rule = how.rule(_decay_matrix, _decay_blocks, _decay_rms)
     name = "spectral_pre_decay"
     return constraint(
-        name, how.state_type, layout, kernel, numbers, applies, how.k, learning_rate=learning_rate
+        name,
+        how.state_type,
+        layout,
+        rule,
+        numbers,
+        applies,
+        how.k,
+        learning_rate=learning_rate,
+        ns_dtype=how.ns_dtype,
     )
 
 
@@ -89,6 +126,7 @@ def spectral_pre_decay(
     k: int | None = None,
     estimator: Estimator = "krylov",
     ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
     """Lowers each parameter's largest singular values by the fraction `ηλ`, before its step.
@@ -105,6 +143,7 @@ def spectral_pre_decay(
       k: how many singular values the top-k forms decay. None is 1.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.
       ns_steps: Newton-Schulz steps of "two_msign". None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
 
     Example:
@@ -115,5 +154,5 @@ def spectral_pre_decay(
       [1.9 1. ]
     """
     _checks.rate("weight_decay", weight_decay)
-    how = shrinking.checked(method, k, estimator, ns_steps)
+    how = shrinking.checked(method, k, estimator, ns_steps, ns_dtype)
     return pre_decay(learning_rate, weight_decay, how, as_layout(layout))

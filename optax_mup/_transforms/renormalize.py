@@ -4,15 +4,16 @@ from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._layout.kernels import Kernel
+from optax_mup._engine.rule import Fields, MatrixRule
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
-from optax_mup._layout.pieces import Fields
 from optax_mup._layout.rules import LayoutLike, as_layout
 from optax_mup._linalg import blocks, clip, products, top
-from optax_mup._linalg.krylov import Estimator
+from optax_mup._linalg.routes import Route
+from optax_mup._linalg.top import Estimator
 from optax_mup._transforms.constraint import Link, constraint, radius_bound
 from optax_mup._transforms.post_clip import clip_blocks
 from optax_mup._transforms.states import HiddenRmsState, SpectralState
@@ -20,16 +21,17 @@ from optax_mup._transforms.states import HiddenRmsState, SpectralState
 Norm = Literal["spectral", "rms"]
 
 
-def _land(weight: Array, update: Array, norm: Array, bound: Array) -> Fields:
-    """The update that takes `weight + update`, whose norm is `norm`, to the bound."""
+def _land(weight: Array, moved: Array, norm: Array, bound: Array) -> Fields:
+    """The update that takes `weight` to `moved`, whose norm is `norm`, rescaled to the bound."""
     growth = products.divide(bound - norm, norm)
     # Chasing the rounding error of the norm would move weights that are not being trained.
     growth = jnp.where(jnp.abs(growth) <= clip.noise_floor(norm), 0, growth)
-    return {"update": update + growth * (weight + update), "norm": jnp.sign(norm) * bound}
+    return {"update": moved - weight + growth * moved, "norm": jnp.sign(norm) * bound}
 
 
 def retract(
     estimator: Estimator,
+    route: Route,
     weight: Array,
     update: Array,
     bound: Array,
@@ -37,12 +39,14 @@ def retract(
     seed: Array,
     **_: Array,
 ) -> Fields:
-    sigma, u, v = top.top_triplet(weight + update, v, seed, estimator)
-    return _land(weight, update, sigma, bound) | {"u": u, "v": v}
+    moved = weight + update
+    sigma, u, v = top.top_triplet(route, moved, v, seed, estimator)
+    return _land(weight, moved, sigma, bound) | {"u": u, "v": v}
 
 
 def _retract_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
-    return _land(weight, update, blocks.rms(weight + update), bound)
+    moved = weight + update
+    return _land(weight, moved, blocks.rms(moved), bound)
 
 
 def renormalize(
@@ -50,6 +54,7 @@ def renormalize(
     *,
     norm: Norm = "spectral",
     estimator: Estimator = "krylov",
+    ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
     """Rescales each hidden matrix to `radius` units after its step, and clips the other roles.
@@ -60,13 +65,15 @@ def renormalize(
       radius: the norm in units, or "initial" for each parameter's norm at `init`.
       norm: "spectral" or "rms", for hidden matrices. Other roles are clipped in their own norms.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.
+      ns_dtype: the storage type of that search, as for `msign`.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
     """
     _checks.radius(radius)
     _checks.choice("norm", norm, get_args(Norm))
     _checks.choice("estimator", estimator, get_args(Estimator))
     rms = norm == "rms"
-    hidden = Kernel(_retract_rms, entrywise=True) if rms else Kernel(retract, (estimator,))
+    spectral = MatrixRule(retract, (estimator,), paddable=True)
+    hidden = MatrixRule(_retract_rms, entrywise=True) if rms else spectral
 
     def numbers(leaf: Leaf, state: Fields, _: Array) -> dict[str, Any]:
         return {"bound": radius_bound(radius, leaf, state, rms and leaf.hidden)}
@@ -75,6 +82,7 @@ def renormalize(
         "renormalize",
         HiddenRmsState if rms else SpectralState,
         as_layout(layout),
-        lambda leaf: hidden if leaf.hidden else Kernel(clip_blocks),
+        lambda leaf: hidden if leaf.hidden else MatrixRule(clip_blocks),
         numbers,
+        ns_dtype=_checks.ns_dtype(ns_dtype),
     )

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._layout.kernels import Kernel
+from optax_mup._engine.rule import Fields, MatrixRule
 from optax_mup._layout.leaf import Leaf
-from optax_mup._layout.pieces import Fields
 from optax_mup._linalg import shrink
-from optax_mup._linalg.krylov import Estimator
 from optax_mup._linalg.msign import DEFAULT_STEPS
-from optax_mup._linalg.top import Top
+from optax_mup._linalg.top import Estimator, Top
 from optax_mup._transforms import norms
 from optax_mup._transforms.states import RmsState, SpectralState, State
 
@@ -26,6 +26,7 @@ class Shrinking(NamedTuple):
     k: int | None = None
     estimator: Estimator = "krylov"
     ns_steps: int = DEFAULT_STEPS
+    ns_dtype: np.dtype | None = None
 
     @property
     def rms(self) -> bool:
@@ -35,15 +36,16 @@ class Shrinking(NamedTuple):
     def state_type(self) -> type[State]:
         return RmsState if self.rms else SpectralState
 
-    def kernel(
+    def rule(
         self,
         matrix: Callable[..., Fields],
         blocks: Callable[..., Fields],
         rms: Callable[..., Fields],
-    ) -> Callable[[Leaf], Kernel]:
+    ) -> Callable[[Leaf], MatrixRule]:
         if self.rms:
-            return lambda _: Kernel(rms, entrywise=True)
-        return lambda leaf: Kernel(matrix, (self,)) if leaf.hidden else Kernel(blocks)
+            return lambda _: MatrixRule(rms, entrywise=True)
+        hidden = MatrixRule(matrix, (self,), paddable=self.method == "matmul")
+        return lambda leaf: hidden if leaf.hidden else MatrixRule(blocks)
 
     def warm(self, v: Array) -> Array:
         """The stored vectors, without the padding of a matrix that has fewer than `k`."""
@@ -59,11 +61,17 @@ class Shrinking(NamedTuple):
         }
 
 
-def checked(method: Method, k: int | None, estimator: Estimator, ns_steps: int | None) -> Shrinking:
+def checked(
+    method: Method,
+    k: int | None,
+    estimator: Estimator,
+    ns_steps: int | None,
+    ns_dtype: DTypeLike | None,
+) -> Shrinking:
     _checks.choice("method", method, _METHODS)
     _checks.choice("estimator", estimator, get_args(Estimator))
     steps = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS)
-    return Shrinking(method, checked_k(method, k), estimator, steps)
+    return Shrinking(method, checked_k(method, k), estimator, steps, _checks.ns_dtype(ns_dtype))
 
 
 def checked_k(method: str, k: int | None) -> int | None:

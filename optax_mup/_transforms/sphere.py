@@ -4,18 +4,19 @@ from typing import Any, get_args
 
 import optax
 from jax import Array
+from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._layout.batching import Job
-from optax_mup._layout.kernels import Kernel
+from optax_mup._engine.pieces import per_piece
+from optax_mup._engine.rule import Fields, Job, MatrixRule
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
-from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._linalg import blocks
-from optax_mup._linalg.krylov import Estimator
 from optax_mup._linalg.msign import DEFAULT_STEPS
+from optax_mup._linalg.routes import Route
 from optax_mup._linalg.tangent import Solver, tangent_direction
+from optax_mup._linalg.top import Estimator
 from optax_mup._transforms.constraint import Link, at, constraint, radius_bound
 from optax_mup._transforms.post_clip import clip_blocks
 from optax_mup._transforms.renormalize import retract
@@ -27,6 +28,7 @@ def _step_matrix(
     solver: Solver,
     ns_steps: int,
     estimator: Estimator,
+    route: Route,
     weight: Array,
     update: Array,
     length: Array,
@@ -35,9 +37,9 @@ def _step_matrix(
     multiplier: Array,
     **rest: Array,
 ) -> Fields:
-    # The input already points downhill. The multiplier's sign is the paper's, for the momentum.
-    tangent = tangent_direction(-update, u, v, multiplier, solver, ns_steps)
-    landed = retract(estimator, weight, -length * tangent.direction, v=v, **rest)
+    # The input is −M, already downhill. Solving with −Θ too gives the paper's multiplier and h.
+    tangent = tangent_direction(route, update, -u, v, multiplier, solver, ns_steps)
+    landed = retract(estimator, route, weight, length * tangent.direction, v=v, **rest)
     return landed | {"multiplier": tangent.multiplier, "residual": tangent.residual}
 
 
@@ -51,6 +53,7 @@ def sphere(
     solver: Solver,
     estimator: Estimator,
     ns_steps: int | None,
+    ns_dtype: DTypeLike | None,
     layout: Layout,
     others_stepped: bool,
 ) -> Link:
@@ -60,14 +63,14 @@ def sphere(
     _checks.choice("solver", solver, get_args(Solver))
     _checks.choice("estimator", estimator, get_args(Estimator))
     steps = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS)
-    hidden = Kernel(_step_matrix, (solver, steps, estimator))
-    others = Kernel(clip_blocks if others_stepped else _step_blocks)
+    hidden = MatrixRule(_step_matrix, (solver, steps, estimator), paddable=True, scale_free=True)
+    others = MatrixRule(clip_blocks if others_stepped else _step_blocks)
 
     def numbers(leaf: Leaf, state: Fields, count: Array) -> dict[str, Any]:
         length = at(learning_rate, count) * per_piece(leaf, "step").astype(state["norm"].dtype)
         return {"bound": radius_bound(radius, leaf, state, rms=False), "length": length}
 
-    def kernel(leaf: Leaf) -> Kernel:
+    def rule(leaf: Leaf) -> MatrixRule:
         return hidden if leaf.hidden else others
 
     def free(leaf: Leaf, update: Array, count: Array) -> Job:
@@ -77,10 +80,11 @@ def sphere(
         "spectral_sphere_retract",
         SphereState,
         layout,
-        kernel,
+        rule,
         numbers,
         free=None if others_stepped else free,
         learning_rate=learning_rate,
+        ns_dtype=_checks.ns_dtype(ns_dtype),
     )
 
 
@@ -91,6 +95,7 @@ def spectral_sphere_retract(
     solver: Solver = "subspace",
     estimator: Estimator = "krylov",
     ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Link:
     """Steps each hidden matrix along the sphere `‖W‖₂ = radius × unit`, then rescales it onto it.
@@ -105,6 +110,7 @@ def spectral_sphere_retract(
         paper's search, with about ten. "none" is MuonSphere, whose step is not tangent.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.
       ns_steps: Newton-Schulz steps of each msign. None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
 
     Example:
@@ -115,4 +121,6 @@ def spectral_sphere_retract(
       >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
       [2.  0.9]
     """
-    return sphere(learning_rate, radius, solver, estimator, ns_steps, as_layout(layout), False)
+    return sphere(
+        learning_rate, radius, solver, estimator, ns_steps, ns_dtype, as_layout(layout), False
+    )

@@ -3,43 +3,51 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
+from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._layout.batching import Job, run_jobs
-from optax_mup._layout.kernels import Kernel
+from optax_mup._engine.pieces import piece_index
+from optax_mup._engine.rule import Fields, Job, MatrixRule
+from optax_mup._engine.run import run_jobs
 from optax_mup._layout.leaf import Leaf
-from optax_mup._layout.pieces import Fields, per_piece
 from optax_mup._layout.resolve import resolve, resolve_at_init
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._layout.trees import flatten
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS, msign
+from optax_mup._linalg.routes import Route
 from optax_mup._transforms.constraint import Link, Selector, every
 
 
-def _sign_matrix(ns_steps: int, update: Array, length: Array, **_: Array) -> Fields:
-    return {"update": length * msign(update, ns_steps)}
+def _sign_matrix(ns_steps: int, route: Route, update: Array, **_: Array) -> Fields:
+    return {"update": msign(route, update, ns_steps)}
 
 
-def _sign_blocks(update: Array, length: Array, **_: Array) -> Fields:
-    return {"update": length * blocks.sign(update)}
+def _sign_blocks(update: Array, **_: Array) -> Fields:
+    return {"update": blocks.sign(update)}
 
 
 def steepest_job(leaf: Leaf, direction: Array, rate: Any, ns_steps: int) -> Job:
     """The job that takes `direction` to its sign, `rate` units long."""
-    kernel = (
-        Kernel(_sign_matrix, (ns_steps,), either_way=True) if leaf.hidden else Kernel(_sign_blocks)
-    )
-    return Job(kernel, leaf, {"update": direction, "length": rate * per_piece(leaf, "step")})
+    hidden = MatrixRule(_sign_matrix, (ns_steps,), light=True, paddable=True, scale_free=True)
+    lengths = np.array([piece.step for piece in leaf.pieces])[piece_index(leaf)]
+    rule = hidden if leaf.hidden else MatrixRule(_sign_blocks)
+    return Job(rule, leaf, {"update": direction}, factor=rate * lengths)
 
 
 def scale_to_units(
-    ns_steps: int | None, layout: Layout, steepest: Selector, adam: Selector = lambda _: False
+    ns_steps: int | None,
+    ns_dtype: DTypeLike | None,
+    layout: Layout,
+    steepest: Selector,
+    adam: Selector = lambda _: False,
 ) -> Link:
     """Takes the sign of the `steepest` leaves, and multiplies the `adam` ones by muP's factor."""
     steps = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS)
+    storage = _checks.ns_dtype(ns_dtype)
 
     def init(params: optax.Params) -> optax.EmptyState:
         resolve_at_init(flatten(params), layout)
@@ -57,7 +65,8 @@ def scale_to_units(
                 new[leaf.path] *= leaf.adam_factor
             elif leaf.trained and steepest(leaf):
                 jobs.append(steepest_job(leaf, new[leaf.path], 1.0, steps))
-        new |= {p: found["update"].astype(new[p].dtype) for p, found in run_jobs(jobs).items()}
+        signs = run_jobs(jobs, storage)
+        new |= {path: found["update"].astype(new[path].dtype) for path, found in signs.items()}
         return flat.replace(new), state
 
     return Link(init, update)
@@ -68,7 +77,9 @@ def float_or(dtype: Any) -> Any:
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
 
 
-def scale_by_msign(*, ns_steps: int | None = None, layout: LayoutLike = None) -> Link:
+def scale_by_msign(
+    *, ns_steps: int | None = None, ns_dtype: DTypeLike | None = None, layout: LayoutLike = None
+) -> Link:
     """Replaces each update by the steepest direction in its role's norm, one unit long.
 
     That is `sqrt(out / in) UVᵀ` for a hidden matrix, and rows, columns or entries of fixed size for
@@ -76,6 +87,7 @@ def scale_by_msign(*, ns_steps: int | None = None, layout: LayoutLike = None) ->
 
     Args:
       ns_steps: Newton-Schulz steps. None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
 
     Example:
@@ -84,4 +96,4 @@ def scale_by_msign(*, ns_steps: int | None = None, layout: LayoutLike = None) ->
       >>> print(link.update(grads, link.init(grads))[0]["scale"])
       [-1.  1.]
     """
-    return scale_to_units(ns_steps, as_layout(layout), every)
+    return scale_to_units(ns_steps, ns_dtype, as_layout(layout), every)

@@ -1,13 +1,5 @@
 """Cuts stacks of one kind of parameter into batches of single matrices, and joins them again.
 
-A kernel takes and returns named fields:
-
-- `weight` and `update` are matrices. A hidden one arrives tall or square. Those of the other roles
-  arrive with one block in each row.
-- `u` and `v` are singular vectors of the long and the short side. In a leaf's own fields they are
-  those of the in and the out side, with the vectors of its pieces laid end to end.
-- Any other field is one number for each matrix.
-
 A stack's fields begin with an axis that counts its leaves, and then their own stack axes. Matrices
 go on with the in axes and the out axes.
 """
@@ -15,17 +7,15 @@ go on with the in axes and the out axes.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_mup._engine.rule import MATRICES, Fields
 from optax_mup._layout.leaf import Leaf
 
-Fields = dict[str, Array]
-
-MATRICES = ("weight", "update")
 _OTHER_SIDE = {"u": "v", "v": "u"}
 
 
@@ -41,8 +31,8 @@ class Run(NamedTuple):
     shape: tuple[int, int]
     flipped: bool
 
-    def facing(self, name: str) -> str:
-        """The kernel's name for a leaf's field, and the reverse."""
+    def oriented(self, name: str) -> str:
+        """The matrix rule's name for a leaf's field, and the reverse."""
         return _OTHER_SIDE.get(name, name) if self.flipped else name
 
 
@@ -112,19 +102,21 @@ def join(leaf: Leaf, name: str, batches: Sequence[Array], leading: tuple[int, ..
     return x.reshape(*leading, *leaf.norm_shape[len(leaf.stack_axes) :])
 
 
-def model_matrix(fields: dict[str, Any]) -> Any:
-    """The field whose dtype and sharding the results follow."""
-    return next(fields[name] for name in MATRICES if name in fields)
-
-
 def flip(fields: Fields) -> Fields:
     return {name: x.mT if name in MATRICES else x for name, x in fields.items()}
-
-
-def is_number(name: str) -> bool:
-    return name not in MATRICES and name not in _OTHER_SIDE
 
 
 def per_piece(leaf: Leaf, quantity: str) -> np.ndarray:
     """An attribute of the leaf's pieces, in a shape that broadcasts to `leaf.norm_shape`."""
     return np.squeeze([getattr(piece, quantity) for piece in leaf.pieces])
+
+
+def piece_index(leaf: Leaf) -> np.ndarray:
+    """Which piece each entry is in, in a shape that broadcasts to the leaf's."""
+    across = len(leaf.out_sizes) > 1
+    axes, sizes = (leaf.out_axes, leaf.out_sizes) if across else (leaf.in_axes, leaf.in_sizes)
+    if len(sizes) == 1:
+        return np.zeros((1,) * len(leaf.shape), np.int32)
+    index = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    index = index.reshape([leaf.shape[axis] for axis in axes]).transpose(np.argsort(axes))
+    return np.expand_dims(index, [axis for axis in range(len(leaf.shape)) if axis not in axes])

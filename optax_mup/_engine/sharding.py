@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -35,6 +36,14 @@ def pin(x: Array, mesh: AbstractMesh, *spec: Any) -> Array:
     if devices(mesh) == 1:
         return x
     return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def sharded_like(x: Array, model: Array) -> Array:
+    """`x`, which the compiler will shard as it does `model`, whose spec Auto axes hide."""
+    # The operands of a selection are sharded alike, and the barrier keeps it from being folded.
+    # JAX's `shard_alike` would tie together every array of this shape in the program.
+    never = lax.optimization_barrier(jnp.bool_(False))
+    return jnp.where(never, model.astype(x.dtype), x)
 
 
 def on_auto_axes(

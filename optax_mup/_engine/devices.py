@@ -1,4 +1,4 @@
-"""Deals a stack's matrices out to the devices of a mesh, whole, and brings the results back.
+"""Assigns a stack's matrices to the devices of a mesh, whole, and brings the results back.
 
 Inside `jit` an array's type shows its mesh, but on Auto axes not its spec. So each mesh axis in
 turn is constrained onto a stack axis, which the compiler does with one all-to-all from wherever it
@@ -8,18 +8,17 @@ was. Asked to move several at once, it would gather the whole stack on every dev
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from optax_mup._engine.rule import MATRICES, Fields, MatrixRule, model_matrix
+from optax_mup._engine.sharding import pin, sharded_like
 from optax_mup._layout.leaf import Leaf
-from optax_mup._layout.pieces import MATRICES, Fields, model_matrix
-from optax_mup._layout.sharding import devices, pin
 
 _ANY = PartitionSpec.UNCONSTRAINED
 
@@ -33,10 +32,18 @@ class StackAxis(NamedTuple):
     experts: bool = False
 
 
+class Stack(NamedTuple):
+    """Leaves of one form under one rule. Its `axes` count the leaves, and then their own slices."""
+
+    rule: MatrixRule
+    form: Leaf
+    axes: tuple[StackAxis, ...]
+
+
 def stack_axes(leaf: Leaf, count: int, matrix: Array) -> tuple[StackAxis, ...]:
     """The leading axes of a stack of `count` leaves that are sharded like `matrix`."""
     placed = jax.typeof(matrix).sharding
-    named = count > 1 and re.search("expert|moe", leaf.path, re.IGNORECASE) is not None
+    named = count > 1 and leaf.in_experts
     own = [
         StackAxis(
             leaf.shape[axis],
@@ -48,7 +55,7 @@ def stack_axes(leaf: Leaf, count: int, matrix: Array) -> tuple[StackAxis, ...]:
     return (StackAxis(count), *own)
 
 
-class _Deal:
+class _Assignment:
     """Which mesh axes go onto which of a stack's leading axes, and the moves there and back."""
 
     def __init__(self, mesh: AbstractMesh, axes: Sequence[StackAxis]) -> None:
@@ -75,7 +82,8 @@ class _Deal:
 
     def _stage(self, x: Array, done: int) -> Array:
         """After `done` moves. The mesh axes that are yet to move stay wherever they are."""
-        # Left open, an axis would pass the sharding that it is about to get back to the weights.
+        # Keep an axis unsharded until its all-to-all. Otherwise XLA propagates the later sharding
+        # backwards, and reshards the weights themselves.
         shut = {0} | {to for _, to in self.moves if not self.axes[to].experts}
         spec = [
             names or (None if i in shut else _ANY)
@@ -95,32 +103,31 @@ class _Deal:
         if name not in MATRICES:
             return pin(x, self.mesh)[unpadded]
         x = functools.reduce(self._stage, reversed(range(len(self.moves))), x)[unpadded]
-        # The operands of a selection are sharded alike, and the barrier keeps it from being folded.
-        # JAX's `shard_alike` would tie together every array of this shape in the program.
-        never = lax.optimization_barrier(jnp.bool_(False))
-        return jnp.where(never, self._stage(model_matrix(stack), 0), x)
+        return sharded_like(x, self._stage(model_matrix(stack), 0))
 
 
 def on_whole_matrices(
-    function: Callable[[list[Fields], Fields], list[Fields]],
+    function: Callable[[Sequence[Stack], list[Fields], Fields], list[Fields]],
     mesh: AbstractMesh,
-    axes: Sequence[Sequence[StackAxis]],
-    stacks: list[Fields],
     shared: Fields,
+    plan: Sequence[Stack],
+    stacks: list[Fields],
 ) -> list[Fields]:
-    """`function(stacks, shared)`, with each device given its part of each stack's `axes`."""
-    if devices(mesh) == 1:
-        return function(stacks, shared)
-    deals = [_Deal(mesh, each) for each in axes]
-    specs: Any = [deal.spec for deal in deals]
-    dealt = [
-        {name: deal.out(name, x) for name, x in stack.items()}
-        for deal, stack in zip(deals, stacks, strict=True)
+    """`function(plan, stacks, shared)`, with each device given its part of each stack's `axes`."""
+    assignments = [_Assignment(mesh, stack.axes) for stack in plan]
+    specs: Any = [assignment.spec for assignment in assignments]
+    assigned = [
+        {name: assignment.out(name, x) for name, x in stack.items()}
+        for assignment, stack in zip(assignments, stacks, strict=True)
     ]
     results = jax.shard_map(
-        function, mesh=mesh, in_specs=(specs, PartitionSpec()), out_specs=specs, check_vma=False
-    )(dealt, shared)
+        functools.partial(function, plan),
+        mesh=mesh,
+        in_specs=(specs, PartitionSpec()),
+        out_specs=specs,
+        check_vma=False,
+    )(assigned, shared)
     return [
-        {name: deal.back(name, x, stack) for name, x in result.items()}
-        for deal, stack, result in zip(deals, stacks, results, strict=True)
+        {name: assignment.back(name, x, stack) for name, x in result.items()}
+        for assignment, stack, result in zip(assignments, stacks, results, strict=True)
     ]

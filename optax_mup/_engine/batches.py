@@ -1,0 +1,217 @@
+"""Runs matrix rules over the stacks that one device holds.
+
+Matrices of one shape share one batch, so launches and compile time grow with the number of shapes
+and not of leaves.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_mup._engine import pieces
+from optax_mup._engine.devices import Stack
+from optax_mup._engine.rule import MATRICES, Fields, MatrixRule, model_matrix
+from optax_mup._linalg.products import working_dtype
+from optax_mup._linalg.routes import Route
+
+Shape = tuple[int, int]
+
+# How many bytes of matrices a rule works on at once. A CPU is fastest while they stay in its cache,
+# and an accelerator with few, large launches.
+CPU_CHUNK = 2**21
+ACCELERATOR_CHUNK = 2**29
+# From this many entries, a transpose can cost more than a batch of one's own.
+_DEAR_TO_TRANSPOSE = 2**17
+# The multiply-adds of one Gram matrix that padding may waste, for a whole batch. Either is about
+# what the launches of a batch of its own would cost.
+_CPU_PADDING = 2**23
+_ACCELERATOR_PADDING = 2**30
+
+
+class _Member(NamedTuple):
+    """Equal pieces of one stack. Its matrices are still (in, out)."""
+
+    rule: MatrixRule
+    fields: Fields
+    # Once it is tall.
+    shape: Shape
+    wide: bool
+
+    @property
+    def size(self) -> int:
+        return len(model_matrix(self.fields))
+
+
+def _in_chunks(function: Callable[[Fields], Fields], batch: Fields, budget: int) -> Fields:
+    """`vmap(function)(batch)`, on about `budget` bytes at a time."""
+    matrices = model_matrix(batch)
+    count, each = len(matrices), matrices[0].size * working_dtype(matrices.dtype).itemsize
+    chunks = math.ceil(count / max(budget // each, 1))
+    size = math.ceil(count / chunks)
+
+    @jax.jit
+    def on_chunk(chunk: Fields) -> Fields:
+        if size > 1:
+            return jax.vmap(function)(chunk)
+        # Under `vmap`, a loop that ends on the data copies its whole state at every turn.
+        found = function({name: x[0] for name, x in chunk.items()})
+        return {name: x[None] for name, x in found.items()}
+
+    if chunks == 1:
+        return on_chunk(batch)
+
+    def take(fields: Fields, start: Array | int) -> Fields:
+        return {name: lax.dynamic_slice_in_dim(x, start, size) for name, x in fields.items()}
+
+    like = jax.eval_shape(lambda batch: on_chunk(take(batch, 0)), batch)
+    # Each update overwrites its input, which saves a second copy of the batch.
+    reused = {n for n in like.keys() & batch.keys() & {"update"} if like[n].dtype == batch[n].dtype}
+
+    def step(i: Array, results: Fields) -> Fields:
+        # Where the size does not divide the count, the last chunk overlaps the one before it.
+        start = jnp.minimum(i * size, count - size)
+        found = on_chunk(take(batch | {name: results[name] for name in reused}, start))
+        if count % size:
+            new = start + jnp.arange(size, dtype=start.dtype) >= i * size
+            found = jax.vmap(lambda new, *both: jax.tree.map(lambda *x: jnp.where(new, *x), *both))(
+                new, found, take(results, start)
+            )
+        return {
+            n: lax.dynamic_update_slice_in_dim(x, found[n], start, 0) for n, x in results.items()
+        }
+
+    results = {
+        name: batch[name]
+        if name in reused
+        else jnp.zeros_like(matrices, x.dtype, (count, *x.shape[1:]))
+        for name, x in like.items()
+    }
+    return lax.fori_loop(0, chunks, step, results)
+
+
+def _resized(fields: Fields, shape: Shape, wide: bool) -> Fields:
+    """Padded with zeros, or cropped, to the tall `shape`. The matrices may be `wide`."""
+    sides = dict.fromkeys(MATRICES, shape[::-1] if wide else shape) | {
+        "u": shape[:1],
+        "v": shape[1:],
+    }
+
+    def resized(x: Array, sides: tuple[int, ...]) -> Array:
+        if x.shape[1 : 1 + len(sides)] == sides:
+            return x
+        widths = [(0, n - own, 0) for n, own in zip(sides, x.shape[1:], strict=True)]
+        return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *widths])
+
+    return {name: resized(x, sides.get(name, ())) for name, x in fields.items()}
+
+
+def _run_batch(
+    route: Route | None, members: Sequence[_Member], shape: Shape, shared: Fields
+) -> list[Fields]:
+    rule = members[0].rule
+
+    def turned(fields: Fields, turn: bool) -> Fields:
+        return pieces.flip(fields) if turn else fields
+
+    # Transposing one chunk at a time is far cheaper, but needs members that all face one way.
+    wide = all(member.wide for member in members)
+
+    def function(fields: Fields) -> Fields:
+        given = turned(fields, wide and not rule.light) | shared
+        if route is not None:
+            own = route.for_dtype(model_matrix(fields).dtype)
+            return turned(rule.function(*rule.options, route=own, **given), wide and not rule.light)
+        return turned(rule.function(*rule.options, **given), wide)
+
+    each = [_resized(turned(m.fields, m.wide != wide), shape, wide) for m in members]
+    batch = jax.tree.map(lambda *x: jnp.concatenate(x), *each)
+    if route is None:
+        found = jax.vmap(function)(batch)
+    else:
+        found = _in_chunks(function, batch, CPU_CHUNK if route.cpu else ACCELERATOR_CHUNK)
+    results, start = [], 0
+    for member in members:
+        own = {name: x[start : start + member.size] for name, x in found.items()}
+        results.append(turned(_resized(own, member.shape, wide), member.wide != wide))
+        start += member.size
+    return results
+
+
+def _padded_shapes(members: Iterable[_Member], allowance: int) -> dict[Shape, Shape]:
+    """For each shape, the one whose batch it joins."""
+    counts = collections.Counter()
+    for member in members:
+        counts[member.shape] += member.size
+
+    def work(shape: Shape) -> int:
+        return shape[0] * shape[1] ** 2
+
+    joins: dict[Shape, Shape] = {}
+    for shape in sorted(counts, key=work, reverse=True):
+        hosts = [
+            host
+            for host in joins.values()
+            if host[0] >= shape[0] and host[1] >= shape[1] > 1
+            if counts[shape] * (work(host) - work(shape)) <= allowance
+        ]
+        joins[shape] = min(hosts, key=work, default=shape)
+    return joins
+
+
+def _kind(route: Route, member: _Member) -> Hashable:
+    """What the members of one batch share, apart from their shape."""
+    fields = tuple(
+        (name, x.dtype, () if name in MATRICES else x.shape[2:])
+        for name, x in sorted(member.fields.items())
+    )
+    dear = math.prod(member.shape) >= _DEAR_TO_TRANSPOSE and (route.cpu or member.rule.light)
+    return member.rule, fields, member.wide and dear
+
+
+def _batches(route: Route | None, members: Sequence[_Member]) -> list[tuple[Shape, list[int]]]:
+    """Each batch's shape, and the indices of its members."""
+    if route is None:
+        return [(member.shape, [i]) for i, member in enumerate(members)]
+    kinds, batches = collections.defaultdict(list), collections.defaultdict(list)
+    for i, member in enumerate(members):
+        kinds[_kind(route, member)].append(i)
+    for kind, same in kinds.items():
+        rule = members[same[0]].rule
+        allowance = _CPU_PADDING if route.cpu else _ACCELERATOR_PADDING
+        padded = rule.paddable and not (rule.light and route.cpu)
+        joins = _padded_shapes((members[i] for i in same), allowance if padded else 0)
+        for i in same:
+            batches[kind, joins[members[i].shape]].append(i)
+    return [(shape, indices) for (_, shape), indices in batches.items()]
+
+
+def run_rules(
+    route: Route | None,
+    plan: Sequence[Stack],
+    stacks: Sequence[Fields],
+    shared: Fields,
+) -> list[Fields]:
+    """The results for each stack. With no `route` they may be sharded, so each runs by itself."""
+    members = []
+    for (rule, leaf, _), stack in zip(plan, stacks, strict=True):
+        for run in pieces.runs(leaf):
+            fields = {run.oriented(n): pieces.cut(leaf, run, n, x) for n, x in stack.items()}
+            rows, columns = run.shape[::-1] if run.flipped else run.shape
+            members.append(_Member(rule, fields, (rows, columns), run.flipped))
+
+    found = {}
+    for shape, indices in _batches(route, members):
+        results = _run_batch(route, [members[i] for i in indices], shape, shared)
+        found |= zip(indices, results, strict=True)
+
+    results, in_order = [], (found[i] for i in range(len(members)))
+    for (_, leaf, _), stack in zip(plan, stacks, strict=True):
+        leading = model_matrix(stack).shape[: 1 + len(leaf.stack_axes)]
+        own = [{r.oriented(n): x for n, x in next(in_order).items()} for r in pieces.runs(leaf)]
+        results.append({n: pieces.join(leaf, n, [x[n] for x in own], leading) for n in own[0]})
+    return results

@@ -1,0 +1,98 @@
+"""Runs a function of one matrix on every slice and piece of many parameters.
+
+Leaves of one form are stacked. Stacks are packed into groups that fit a memory budget, and the
+groups run one after another.
+"""
+
+import collections
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh
+
+from optax_mup._engine import sharding
+from optax_mup._engine.devices import Stack, stack_axes
+from optax_mup._engine.group import run_group
+from optax_mup._engine.rule import MATRICES, Fields, Job, model_matrix
+from optax_mup._linalg import products
+
+# The bytes of one field's matrices that a device holds in stacks at a time.
+GROUP_BYTES = 2**29
+
+
+def _is_whole(job: Job) -> bool:
+    return job.leaf.hidden and not job.rule.entrywise
+
+
+def _kind(job: Job, mesh: AbstractMesh) -> Hashable:
+    """What the jobs of one stack share."""
+    # Specs on Auto axes cannot be seen, but `query` is sharded alike in every layer.
+    series = job.leaf.series if sharding.devices(mesh) > 1 and mesh.auto_axes else ""
+    matrix = jax.typeof(model_matrix(job.fields))
+    return job.rule, job.leaf.form, tuple(job.fields), matrix.dtype, matrix.sharding.spec, series
+
+
+def _bytes(jobs: Sequence[Job]) -> int:
+    """Of jobs that are all of one kind."""
+    dtype = products.working_dtype(model_matrix(jobs[0].fields).dtype)
+    return len(jobs) * math.prod(jobs[0].leaf.shape) * dtype.itemsize
+
+
+def _stacks(same: list[Job], devices: int) -> Iterator[list[Job]]:
+    # A multiple of `unit` leaves divides evenly among the devices. Equal stacks share a trace.
+    unit = devices // math.gcd(devices, math.prod(same[0].leaf.stack_shape))
+    fitting = max(GROUP_BYTES * devices // (_bytes(same[:1]) * unit), 1)
+    length = unit * math.ceil(len(same) / unit / math.ceil(len(same) / unit / fitting))
+    return (same[start : start + length] for start in range(0, len(same), length))
+
+
+def _groups(jobs: Sequence[Job], mesh: AbstractMesh) -> Iterator[list[list[Job]]]:
+    # Stacks of one matrix shape can share a batch, but only within a group.
+    shapes = collections.defaultdict(lambda: collections.defaultdict(list))
+    for job in jobs:
+        sides = sorted((sum(job.leaf.in_sizes), sum(job.leaf.out_sizes)))
+        shapes[tuple(sides)][_kind(job, mesh)].append(job)
+    devices = sharding.devices(mesh)
+    budget, group, held = GROUP_BYTES * devices, [], 0
+    for _, kinds in sorted(shapes.items()):
+        stacks = [stack for same in kinds.values() for stack in _stacks(same, devices)]
+        for i, stack in enumerate(stacks):
+            needed = _bytes(stack) if i else sum(map(_bytes, stacks))
+            if group and held + needed > budget:
+                yield group
+                group, held = [], 0
+            group, held = [*group, stack], held + _bytes(stack)
+    if group:
+        yield group
+
+
+def _described(same: Sequence[Job]) -> Stack:
+    rule, leaf, fields, _ = same[0]
+    return Stack(rule, leaf.form, stack_axes(leaf, len(same), model_matrix(fields)))
+
+
+def run_jobs(
+    jobs: Sequence[Job], ns_dtype: jnp.dtype | None = None, **shared: Array
+) -> dict[str, Fields]:
+    """Each job's result by path, in float32 or float64. Every rule also gets `shared`."""
+    matrices = [(job, name) for job in jobs for name in MATRICES if name in job.fields]
+    for job, name in matrices:
+        sharding.refuse_shards(job.leaf.path, name, job.fields[name])
+    mesh = sharding.mesh_of(job.fields[name] for job, name in matrices)
+    results = {}
+    for whole in (False, True):
+        turn = None
+        for group in _groups([job for job in jobs if _is_whole(job) == whole], mesh):
+            plan = tuple(map(_described, group))
+            inputs = [[job.fields for job in stack] for stack in group]
+            found, turn = run_group(plan, whole, ns_dtype, mesh, inputs, shared, turn)
+            for stack, each in zip(group, found, strict=True):
+                results |= zip((job.leaf.path for job in stack), each, strict=True)
+    for job in jobs:
+        if job.factor is not None:
+            result = results[job.leaf.path]
+            result["update"] *= jnp.asarray(job.factor, result["update"].dtype)
+    return results

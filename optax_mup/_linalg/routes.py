@@ -1,0 +1,127 @@
+"""How the iterations store and multiply their matrices, and how that is chosen for a platform.
+
+On a CPU the cost is FLOPs. On an accelerator it is bytes moved and kernels launched, and only half
+types get the full speed of the matrix units. There, matrices are *stored* in a half type, while
+products are summed and all other arithmetic is done in float32.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_mup._linalg import products, symmetric
+
+Result = TypeVar("Result")
+
+FLOAT16, BFLOAT16, FLOAT32 = map(jnp.dtype, ("float16", "bfloat16", "float32"))
+# Half of float16's largest number.
+_FLOAT16_ROOM = 2**15
+
+
+class Route(NamedTuple):
+    """A storage type on a platform. It is static, so each route is a program of its own."""
+
+    # None stores matrices at their own width.
+    half: jnp.dtype | None
+    cpu: bool
+
+    @property
+    def frugal(self) -> bool:
+        """Whether to save FLOPs at the price of more kernels. Every product is then exact."""
+        return self.cpu and self.half is None
+
+    @property
+    def coarse(self) -> bool:
+        """Whether products may round to bfloat16, as a TPU's full-width ones do too."""
+        return not self.frugal and self.half != FLOAT16
+
+    def for_dtype(self, dtype: jnp.dtype) -> "Route":
+        """Whoever trains in float64 wants its digits, so it is never narrowed."""
+        return self._replace(half=None) if dtype == jnp.float64 else self
+
+    def store(self, x: Array) -> Array:
+        return x if self.half is None else x.astype(self.half)
+
+    def narrow(self, x: Array) -> Array:
+        """The direction of a matrix, stored. One that is already in the half type stays."""
+        return x if self.half is not None and x.dtype == self.half else self.store(fit(x))
+
+    def product(self, a: Array, b: Array) -> Array:
+        """`a @ b` of stored matrices, at full width."""
+        if self.half is None:
+            return products.fast(a, b)
+        if self.cpu:
+            # Some CPU builds refuse half operands with a float32 result. This gives the same.
+            return products.exact(widen(a), widen(b))
+        return jnp.matmul(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=FLOAT32)
+
+    def split(self, x: Array) -> tuple[Array, Array | None]:
+        """`x` stored, and the remainder that this drops, if any, stored too."""
+        if self.half is None:
+            return x, None
+        # XLA would cancel a cast to the half type and back, and leave no remainder.
+        kind = jnp.finfo(self.half)
+        high = lax.reduce_precision(x, kind.nexp, kind.nmant)
+        return self.store(high), self.store(x - high)
+
+    def apply(self, rows: Array, matrix: Array) -> Array:
+        """A few full-width rows times a stored matrix, without rounding the rows."""
+        high, low = self.split(rows)
+        if low is None:
+            return products.exact(rows, matrix)
+        both = self.product(jnp.concatenate([high, low]), matrix)
+        return both[: len(rows)] + both[len(rows) :]
+
+    def gram(self, x: Array) -> Array:
+        """`XᵀX` of a tall or square matrix, stored."""
+        if self.frugal:
+            return self.precise_gram(x, None)
+        x = self.store(x)
+        return self.store(self.product(x.T, x))
+
+    def precise_gram(self, high: Array, low: Array | None) -> Array:
+        """`XᵀX` at full width, from the `split` of `X`.
+
+        Two half products cost far less than one in float32, which gets no matrix units on a GPU.
+        They leave an antisymmetric error, which moves no singular value to first order.
+        """
+        if low is not None:
+            return self.product(high.T, high) + 2 * self.product(high.T, low)
+        if self.frugal and high.shape[1] >= symmetric.BLOCKED_SIDE:
+            return symmetric.gram(high)
+        return products.exact(high.T, high)
+
+
+def fitted_peak(longer_side: int) -> float:
+    """A largest entry, at most 1, at which float16 can hold a matrix's Gram matrix."""
+    return 2.0 ** min(math.floor(math.log2(_FLOAT16_ROOM / longer_side) / 2), 0)
+
+
+def fit(x: Array, sides: tuple[tuple[int, ...], ...] = ((0,), (1,))) -> Array:
+    """Each matrix, whose two `sides` are on these axes, scaled to `fitted_peak`."""
+    longer = max(math.prod(x.shape[axis] for axis in side) for side in sides)
+    peak = lax.stop_gradient(jnp.max(jnp.abs(x), sum(sides, ()), keepdims=True))
+    return products.divide(x, peak) * fitted_peak(longer)
+
+
+def widen(x: Array) -> Array:
+    return x.astype(products.working_dtype(x.dtype))
+
+
+def by_platform(ns_dtype: jnp.dtype | None, function: Callable[..., Result], *args: Any) -> Result:
+    """`function(route, *args)`, chosen when the program is lowered, so one trace serves all."""
+
+    def on(half: jnp.dtype | None, cpu: bool = False) -> Callable[..., Result]:
+        return functools.partial(function, Route(half, cpu))
+
+    if ns_dtype is None:
+        # float16 has three more bits than bfloat16 at the same speed, and older GPUs such as
+        # Colab's T4 have no other half type. TPUs have only bfloat16.
+        cpu, tpu, gpu = on(None, cpu=True), on(BFLOAT16), on(FLOAT16)
+        return lax.platform_dependent(*args, cpu=cpu, tpu=tpu, default=gpu)
+    half = None if ns_dtype == FLOAT32 else ns_dtype
+    return lax.platform_dependent(*args, cpu=on(half, cpu=True), default=on(half))

@@ -1,0 +1,74 @@
+"""Several singular triplets at once, by QR and SVD. No default path comes here."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Float
+
+from optax_mup._linalg import products, top
+from optax_mup._linalg.routes import Route
+from optax_mup._linalg.top import Estimator, Top
+
+Result = TypeVar("Result")
+
+_DEPTH = 8
+_COLD_RESTARTS = 4
+# Block iteration cannot shed noise quickly, so it gets just enough to leave a dead start.
+_NOISE = 1e-3
+
+
+def _unbatched_on_cpu(route: Route, function: Callable[[Array], Result], x: Array) -> Result:
+    """In jaxlib 0.10, several batched LAPACK calls at once can deadlock the CPU's thread pool."""
+    return (sequential_vmap(function) if route.cpu else function)(x)
+
+
+def svd(route: Route, w: Array) -> Top:
+    """Every triplet, largest first."""
+    u, sigma, vt = _unbatched_on_cpu(route, lambda w: jnp.linalg.svd(w, full_matrices=False), w)
+    return Top(sigma, u, vt.T)
+
+
+def _orthonormal_columns(route: Route, x: Array) -> Array:
+    return _unbatched_on_cpu(route, lambda x: jnp.linalg.qr(x)[0], x)
+
+
+@functools.partial(jax.jit, static_argnames=("route", "estimator"))
+def top_triplets(
+    route: Route,
+    w: Float[Array, "m n"],
+    warm: Float[Array, "n k"],
+    seed: Array | int,
+    estimator: Estimator,
+) -> Top:
+    """As many triplets as `warm` has columns, by block iteration."""
+    k = warm.shape[1]
+    if k == 1:
+        only = top.top_triplet(route, w, warm[:, 0], seed, estimator)
+        return jax.tree.map(lambda a: a[..., None], only)
+    x, _ = products.rescale(w)
+
+    def iterate(block: Array, _: None) -> tuple[Array, Array]:
+        block = _orthonormal_columns(route, products.exact(x.T, products.exact(x, block)))
+        return block, block
+
+    start = products.finite(warm) + _NOISE * products.normalize_rows(top.noise(seed, k, w[0])).T
+    basis, blocks = lax.scan(iterate, start, length=_DEPTH)
+    if estimator == "krylov":
+        basis = _orthonormal_columns(route, jnp.concatenate(blocks[::-1], axis=1))
+    sigma, u, v = svd(route, products.exact(w, basis))
+    return Top(sigma[:k], u[:, :k], products.exact(basis, v[:, :k]))
+
+
+@functools.partial(jax.jit, static_argnames=("route", "k"))
+def measure_several(route: Route, w: Float[Array, "m n"], k: int) -> Top:
+    """The top `k` triplets, or all that there are, with no warm start."""
+    k = min(k, w.shape[1])
+    cold = Top(*(jnp.zeros_like(w, shape=(*side, k)) for side in ((), w.shape[:1], w.shape[1:])))
+    return lax.fori_loop(
+        0, _COLD_RESTARTS, lambda seed, found: top_triplets(route, w, found.v, seed, "krylov"), cold
+    )
