@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
-from optax_mup._engine.rule import Fields, Job, MatrixRule
+from optax_mup._engine.rule import SOLVER_PADDING, Fields, Job, MatrixRule
 from optax_mup._engine.run import run_jobs
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
 from optax_mup._layout.resolve import resolve, resolve_at_init
@@ -33,7 +33,7 @@ def _to_spectral_norm(route: Route, weight: Array, bound: Array) -> Fields:
     return {"weight": weight * products.divide(bound, jnp.sum(u * products.exact(weight, v)))}
 
 
-_TO_SPECTRAL_NORM = MatrixRule(_to_spectral_norm, paddable=True)
+_TO_SPECTRAL_NORM = MatrixRule(_to_spectral_norm, padding=SOLVER_PADDING)
 
 
 def _to_rms(weight: Array, bound: Array) -> Fields:

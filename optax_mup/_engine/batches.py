@@ -27,9 +27,7 @@ CPU_CHUNK = 2**21
 ACCELERATOR_CHUNK = 2**29
 # From this many entries, a transpose can cost more than a batch of one's own.
 _DEAR_TO_TRANSPOSE = 2**17
-# The multiply-adds of one Gram matrix that padding may waste, for a whole batch. Either is about
-# what the launches of a batch of its own would cost.
-_CPU_PADDING = 2**23
+# A rule's `padding` on an accelerator, where a batch's launches cost about as much as this.
 _ACCELERATOR_PADDING = 2**30
 
 
@@ -122,10 +120,12 @@ def _run_batch(
     wide = all(member.wide for member in members)
 
     def function(fields: Fields) -> Fields:
-        given = turned(fields, wide and not rule.light) | shared
+        given = turned(fields, wide and not rule.either_way) | shared
         if route is not None:
             own = route.for_dtype(model_matrix(fields).dtype)
-            return turned(rule.function(*rule.options, route=own, **given), wide and not rule.light)
+            return turned(
+                rule.function(*rule.options, route=own, **given), wide and not rule.either_way
+            )
         return turned(rule.function(*rule.options, **given), wide)
 
     each = [_resized(turned(m.fields, m.wide != wide), shape, wide) for m in members]
@@ -169,7 +169,7 @@ def _kind(route: Route, member: _Member) -> Hashable:
         (name, x.dtype, () if name in MATRICES else x.shape[2:])
         for name, x in sorted(member.fields.items())
     )
-    dear = math.prod(member.shape) >= _DEAR_TO_TRANSPOSE and (route.cpu or member.rule.light)
+    dear = math.prod(member.shape) >= _DEAR_TO_TRANSPOSE and (route.cpu or member.rule.either_way)
     return member.rule, fields, member.wide and dear
 
 
@@ -181,10 +181,9 @@ def _batches(route: Route | None, members: Sequence[_Member]) -> list[tuple[Shap
     for i, member in enumerate(members):
         kinds[_kind(route, member)].append(i)
     for kind, same in kinds.items():
-        rule = members[same[0]].rule
-        allowance = _CPU_PADDING if route.cpu else _ACCELERATOR_PADDING
-        padded = rule.paddable and not (rule.light and route.cpu)
-        joins = _padded_shapes((members[i] for i in same), allowance if padded else 0)
+        padding = members[same[0]].rule.padding
+        allowance = 0 if padding is None else padding if route.cpu else _ACCELERATOR_PADDING
+        joins = _padded_shapes((members[i] for i in same), allowance)
         for i in same:
             batches[kind, joins[members[i].shape]].append(i)
     return [(shape, indices) for (_, shape), indices in batches.items()]

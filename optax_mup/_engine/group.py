@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import AbstractMesh
 
 from optax_mup._engine import batches, devices, pieces, pools, sharding
@@ -18,6 +18,8 @@ from optax_mup._linalg.routes import Route
 
 # The fields of each leaf of each stack.
 Members = list[list[Fields]]
+
+_MANY_LEAVES = 4
 
 
 def _stack(leaf: Leaf, members: Sequence[Fields]) -> Fields:
@@ -44,9 +46,27 @@ def _wait(never: Array, members: Sequence[Fields]) -> list[Fields]:
     return [first, *members[1:]]
 
 
+def _unstack_with_one_kernel(x: Array) -> list[Array]:
+    """XLA on a CPU (JAX 0.10) spends 20 ms compiling each slice, unless only an operand differs.
+
+    It would fold plain indices into the slices, but does not see through a loop.
+    """
+    indices = lax.fori_loop(0, 2, lambda _, i: i[::-1], list(np.arange(len(x), dtype=np.int32)))
+    return [lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False) for i in indices]
+
+
+@jax.jit
+def _slices(x: Array) -> list[Array]:
+    if len(x) < _MANY_LEAVES:
+        return list(jnp.unstack(x))
+    return lax.platform_dependent(
+        x, cpu=_unstack_with_one_kernel, default=lambda x: list(jnp.unstack(x))
+    )
+
+
 def _unstack(stack: Stack, fields: Fields) -> list[Fields]:
     each = {
-        name: jnp.unstack(x.transpose(np.argsort(pieces.order(stack.form, name, x.ndim))))
+        name: _slices(x.transpose(np.argsort(pieces.order(stack.form, name, x.ndim))))
         for name, x in fields.items()
     }
     return [{name: x[i] for name, x in each.items()} for i in range(stack.axes[0].length)]

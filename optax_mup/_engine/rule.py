@@ -23,6 +23,9 @@ Fields = dict[str, Array]
 MATRICES = ("weight", "update")
 VECTORS = ("u", "v")
 
+# For the `padding` of a rule with a hundred small kernels, which take a CPU a few milliseconds.
+SOLVER_PADDING = 2**24
+
 
 class MatrixRule(NamedTuple):
     """A function with its static options. Unlike a closure, it lets `jit` reuse its work."""
@@ -31,10 +34,11 @@ class MatrixRule(NamedTuple):
     options: tuple[Any, ...] = ()
     # It only sums and scales, which works as well on a sharded matrix as on a whole one.
     entrywise: bool = False
-    # It takes wide matrices too, and is so few kernels that none is worth a transpose or padding.
-    light: bool = False
-    # Rows and columns of zeros change nothing, so that small shapes can share one batch.
-    paddable: bool = False
+    # It takes wide matrices too, so none has to be transposed for it.
+    either_way: bool = False
+    # If rows and columns of zeros change nothing, small shapes can be padded to share one batch.
+    # This is what a CPU may waste to save a batch, in multiply-adds of a Gram matrix.
+    padding: int | None = None
     # It reads only the direction of `update`, which can therefore travel in the route's half type.
     scale_free: bool = False
 

@@ -47,7 +47,7 @@ def read_heads(
     if heads or elsewhere or shapes.other or any(r.role == "head" for r in settled.values()):
         return heads
 
-    last = [path for path in free if _could_be_last(shapes, matrices, path)]
+    last = _could_be_last(shapes, matrices, free)
     for table, reading in token_tables(readings).items():
         shape = shapes.of[table]
         vocabulary, width = fan(shape, reading.in_axes), fan(shape, reading.out_axes)
@@ -78,21 +78,23 @@ def _numbered(path: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (names.layer_of(path), 0)
 
 
-def _could_be_last(shapes: Shapes, matrices: Mapping[str, Reading], path: str) -> bool:
-    """Whether this is outside the model's blocks, and no later layer could read its output."""
-    reading = matrices[path]
-    stacked = len(reading.in_axes + reading.out_axes) < len(shapes.of[path])
-    enclosing = names.scope(names.layer_of(path))
-    if stacked or names.is_inner(path) or re.search(r"\d", enclosing):
-        return False
-    # Numbers give the order of construction, in which `Dense(V)(Dense(D)(x))` has its head first.
+def _could_be_last(shapes: Shapes, matrices: Mapping[str, Reading], paths: list[str]) -> list[str]:
+    """Those that are outside the model's blocks, and whose output no later layer could read."""
     inputs = {_fans(shapes, matrices, other)[0] for other in matrices}
-    if not shapes.masked and _fans(shapes, matrices, path)[1] not in inputs:
-        return True
-    series, number = _numbered(path)
     weights = [*matrices, *(p for p in shapes.masked if shapes.kinds[p] == "kernel")]
-    return not any(
-        # Haiku leaves the first of a series unnumbered.
-        other.rstrip("_") == series.rstrip("_") and later > number
-        for other, later in map(_numbered, weights)
-    )
+    # Haiku leaves the first of a series unnumbered, and so without the underscore.
+    highest = {s.rstrip("_"): n for s, n in sorted(map(_numbered, weights), key=lambda x: x[1])}
+
+    def could_be(path: str) -> bool:
+        reading = matrices[path]
+        stacked = len(reading.in_axes + reading.out_axes) < len(shapes.of[path])
+        enclosing = names.scope(names.layer_of(path))
+        if stacked or names.is_inner(path) or re.search(r"\d", enclosing):
+            return False
+        # Numbers give the order of construction, where `Dense(V)(Dense(D)(x))` has its head first.
+        if not shapes.masked and _fans(shapes, matrices, path)[1] not in inputs:
+            return True
+        series, number = _numbered(path)
+        return number == highest[series.rstrip("_")]
+
+    return list(filter(could_be, paths))

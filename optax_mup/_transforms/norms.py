@@ -14,6 +14,9 @@ from optax_mup._layout.trees import Flat
 from optax_mup._linalg import blocks, top, top_k
 from optax_mup._linalg.routes import Route
 
+# Norms are measured seldom, so compiling fewer shapes is worth much padding.
+_PADDING = 2**27
+
 # Says which leaves are measured in RMS.
 InRms = Callable[[Leaf], bool]
 
@@ -48,7 +51,7 @@ def measure(
         if in_rms(leaf):
             return MatrixRule(_rms, entrywise=True)
         return (
-            MatrixRule(_spectral, (k,), paddable=k is None)
+            MatrixRule(_spectral, (k,), padding=None if k else _PADDING)
             if leaf.hidden
             else MatrixRule(_largest_block)
         )

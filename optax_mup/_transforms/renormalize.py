@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._engine.rule import Fields, MatrixRule
+from optax_mup._engine.rule import SOLVER_PADDING, Fields, MatrixRule
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
 from optax_mup._layout.rules import LayoutLike, as_layout
 from optax_mup._linalg import blocks, clip, products, top
@@ -72,7 +72,7 @@ def renormalize(
     _checks.choice("norm", norm, get_args(Norm))
     _checks.choice("estimator", estimator, get_args(Estimator))
     rms = norm == "rms"
-    spectral = MatrixRule(retract, (estimator,), paddable=True)
+    spectral = MatrixRule(retract, (estimator,), padding=SOLVER_PADDING)
     hidden = MatrixRule(_retract_rms, entrywise=True) if rms else spectral
 
     def numbers(leaf: Leaf, state: Fields, _: Array) -> dict[str, Any]:

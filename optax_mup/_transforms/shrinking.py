@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine.rule import Fields, MatrixRule
+from optax_mup._engine.rule import SOLVER_PADDING, Fields, MatrixRule
 from optax_mup._layout.leaf import Leaf
 from optax_mup._linalg import shrink
 from optax_mup._linalg.msign import DEFAULT_STEPS
@@ -44,7 +44,9 @@ class Shrinking(NamedTuple):
     ) -> Callable[[Leaf], MatrixRule]:
         if self.rms:
             return lambda _: MatrixRule(rms, entrywise=True)
-        hidden = MatrixRule(matrix, (self,), paddable=self.method == "matmul")
+        hidden = MatrixRule(
+            matrix, (self,), padding=SOLVER_PADDING if self.method == "matmul" else None
+        )
         return lambda leaf: hidden if leaf.hidden else MatrixRule(blocks)
 
     def warm(self, v: Array) -> Array:

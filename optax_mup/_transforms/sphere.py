@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from optax_mup import _checks
 from optax_mup._checks import Radius
 from optax_mup._engine.pieces import per_piece
-from optax_mup._engine.rule import Fields, Job, MatrixRule
+from optax_mup._engine.rule import SOLVER_PADDING, Fields, Job, MatrixRule
 from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
 from optax_mup._layout.rules import Layout, LayoutLike, as_layout
 from optax_mup._linalg import blocks
@@ -63,7 +63,9 @@ def sphere(
     _checks.choice("solver", solver, get_args(Solver))
     _checks.choice("estimator", estimator, get_args(Estimator))
     steps = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS)
-    hidden = MatrixRule(_step_matrix, (solver, steps, estimator), paddable=True, scale_free=True)
+    hidden = MatrixRule(
+        _step_matrix, (solver, steps, estimator), padding=SOLVER_PADDING, scale_free=True
+    )
     others = MatrixRule(clip_blocks if others_stepped else _step_blocks)
 
     def numbers(leaf: Leaf, state: Fields, count: Array) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def _sign_blocks(update: Array, **_: Array) -> Fields:
 
 def steepest_job(leaf: Leaf, direction: Array, rate: Any, ns_steps: int) -> Job:
     """The job that takes `direction` to its sign, `rate` units long."""
-    hidden = MatrixRule(_sign_matrix, (ns_steps,), light=True, paddable=True, scale_free=True)
+    hidden = MatrixRule(_sign_matrix, (ns_steps,), either_way=True, padding=0, scale_free=True)
     lengths = np.array([piece.step for piece in leaf.pieces])[piece_index(leaf)]
     rule = hidden if leaf.hidden else MatrixRule(_sign_blocks)
     return Job(rule, leaf, {"update": direction}, factor=rate * lengths)
