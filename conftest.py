@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+from typing import Any
 
 # The suite's time goes into compiling small programs, and unoptimised code compiles several times
 # faster. `.ci/run` trains without these flags.
@@ -12,3 +13,8 @@ os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # OpenBLAS threads spin while they wait, which starves the other test worker.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser: Any) -> None:
+    text = "take this accelerator's routes on the CPU, and round products as it does"
+    parser.addoption("--emulate", choices=["gpu", "tpu"], help=text)

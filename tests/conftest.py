@@ -1,33 +1,33 @@
-import jax
 import numpy as np
 import pytest
-from jax import lax
 
 import optax_mup as mup
 from optax_mup._lab.paths import by_path
-from optax_mup._linalg import products
+from tests import emulation
 from tests import references as ref
 from tests.helpers import RealTask
 
-MANTISSA_BITS = {"tpu": 7, "gpu": 10}
+
+@pytest.fixture(scope="session", autouse=True)
+def _platform(request):
+    if platform := request.config.getoption("--emulate"):
+        with emulation.of(platform):
+            yield
+    else:
+        yield
 
 
-@pytest.fixture(params=["cpu", "tpu", "gpu"])
-def rounding(request, monkeypatch):
-    """Takes an accelerator's code path, and rounds default-precision products as it does."""
-    if request.param == "cpu":
-        yield request.param
-        return
+@pytest.fixture(params=[None, "bfloat16", "float16"])
+def ns_dtype(request):
+    """The platform's own route, and the accelerators' in real half-precision arrays."""
+    return request.param
 
-    def rounded(a, b):
-        bits = MANTISSA_BITS[request.param]
-        return products.exact(*(lax.reduce_precision(x, 8, bits) for x in (a, b)))
 
-    monkeypatch.setattr(products, "fast", rounded)
-    monkeypatch.setattr(products, "by_platform", lambda x, cpu, other: other(x))
-    jax.clear_caches()
-    yield request.param
-    jax.clear_caches()
+@pytest.fixture
+def exact_products():
+    """For a test of equations, whose tolerance is that of float32."""
+    with emulation.exact_products():
+        yield
 
 
 @pytest.fixture(scope="session")

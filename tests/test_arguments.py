@@ -1,4 +1,6 @@
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optax_mup as mup
@@ -10,6 +12,9 @@ REFUSED = [
     ("`ns_steps` must be at least 1", lambda: mup.msign(W, ns_steps=0)),
     ("`ns_steps` must be at least 1", lambda: mup.sso(0.1, ns_steps=-1)),
     ("`ns_steps` must be a whole", lambda: mup.scale_by_msign(ns_steps=2.5)),
+    ("`ns_dtype` must be one of 'bfloat16'", lambda: mup.sso(0.1, ns_dtype=np.int8)),
+    ("`ns_dtype` must be one of", lambda: mup.msign(W, ns_dtype="bf16")),
+    ("static_args", lambda: optax.inject_hyperparams(mup.muon)(0.1, ns_dtype=jnp.float16).init(W)),
     ("`x` needs at least two axes", lambda: mup.msign(W[0])),
     ("`x` must be real", lambda: mup.msign(W.astype(np.complex64))),
     ("`tau` must be at least 0", lambda: mup.mclip(W, -1.0)),

@@ -137,3 +137,24 @@ def test_optimizer_states_keep_their_format():
     assert layout(mup.hyperball(0.1)) == averages | numbers | {"4/count": ()}
     assert layout(mup.muon(0.1, constraint="post_clip")) == averages | numbers | vectors
     assert layout(mup.sso(0.1)) == averages | numbers | vectors | solver
+
+
+@pytest.mark.parametrize("make", [mup.muon, mup.sso, mup.hyperball])
+def test_an_expert_with_no_gradient_comes_to_rest(make):
+    """Expert 1 and the second fused piece go idle at step 32. Expert 2 only skips odd steps."""
+    layout = {"experts": mup.Rule(in_axes=1, out_axes=2), "fused": mup.Rule(split_out=(8, 8))}
+    params = {"experts": ref.gaussian(3, 8, 8), "fused": ref.gaussian(8, 16)}
+    tx = make(0.05, layout=layout)
+    step, state, moves = stepper(tx), tx.init(params), []
+    for i in range(82):
+        grads = {path: ref.gaussian(*x.shape, seed=i) for path, x in params.items()}
+        grads["experts"][1] *= i < 32
+        grads["fused"][:, 8:] *= i < 32
+        grads["experts"][2] *= i % 2 == 0
+        old, (params, state) = params, step(params, state, grads)
+        change = {path: ref.f64(x) - ref.f64(old[path]) for path, x in params.items()}
+        moves.append(ref.norm([*change["experts"], *np.split(change["fused"], 2, axis=1)]))
+    moving = np.array(moves) > 0.01
+    assert moving[:63].all()
+    assert moving[64:, [0, 2, 3]].all()
+    assert np.array(moves)[64:, [1, 4]].max() < 1e-5

@@ -122,6 +122,9 @@ class Config(pydantic.BaseModel):
     norm: Literal["spectral", "rms"] = Field(
         default="spectral", description="of renormalize and reparametrize"
     )
+    ns_dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="of the optimizer's iterations, half on an accelerator if auto"
+    )
 
     mesh_data: int = Field(
         default=1, ge=-1, description="devices that split the batch; -1 for all that are left"
@@ -159,6 +162,7 @@ class Config(pydantic.BaseModel):
         shrinks = self.rule in ("post_clip", "pre_decay")
         read = {
             "others": self.rule != "adamw" and not self.baseline,
+            "ns_dtype": self.rule != "adamw" and not self.baseline,
             "split_heads": not self.baseline,
             "solver": self.rule == "sso",
             "method": shrinks,

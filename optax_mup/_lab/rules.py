@@ -77,8 +77,11 @@ def muon_routing(params: Any) -> Any:
 
 def optimizer(config: Config) -> optax.GradientTransformation:
     rate, radius, rules = schedule(config), config.radius, layout(config)
-    common: dict[str, Any] = {"momentum": config.momentum, "others": config.others, "layout": rules}
-    how = {"method": config.method, "k": None if "k" in config.idle_keys() else config.k}
+    ns_dtype = None if config.ns_dtype == "auto" else config.ns_dtype
+    common: dict[str, Any] = {"momentum": config.momentum, "others": config.others}
+    common |= {"ns_dtype": ns_dtype, "layout": rules}
+    k = None if "k" in config.idle_keys() else config.k
+    how: dict[str, Any] = {"method": config.method, "k": k, "ns_dtype": ns_dtype}
     match config.rule:
         case "sso":
             return mup.sso(rate, radius=radius, solver=config.solver, **common)
@@ -106,5 +109,7 @@ def optimizer(config: Config) -> optax.GradientTransformation:
         case "pre_decay":
             constraints = _pre_decay(config, rate, how)
         case "renormalize":
-            constraints = [mup.renormalize(radius, norm=config.norm, layout=rules)]
+            constraints = [
+                mup.renormalize(radius, norm=config.norm, ns_dtype=ns_dtype, layout=rules)
+            ]
     return optax.chain(mup.muon(rate, **common), *constraints)

@@ -8,7 +8,7 @@ from tests import references as ref
 METHODS = ["matmul", "svd", "two_msign", "top_k", "top_1_repeated"]
 
 
-def test_default_is_within_two_percent_from_any_distance(rounding, real):
+def test_default_is_within_two_percent_from_any_distance(ns_dtype, real):
     weights, momenta = real[0]
     side = weights.shape[1:]
     batches = [
@@ -18,7 +18,7 @@ def test_default_is_within_two_percent_from_any_distance(rounding, real):
     for w in batches:
         for ratio in (1.001, 1.015, 1.05, 1.3, 2, 10, 100, 1e4):
             tau = ref.norm(w) / ratio
-            clipped = mup.mclip(w, tau)
+            clipped = mup.mclip(w, tau, ns_dtype=ns_dtype)
             expected = map(ref.mclip, w, tau)
             assert max(map(ref.distance, clipped, expected)) <= 0.02, ratio
             assert np.max(ref.norm(clipped) / tau) <= 1.005, ratio
@@ -36,6 +36,7 @@ def test_svd_is_exact():
     np.testing.assert_allclose(mup.mclip(w, 0.3, method="svd"), expected, atol=2e-6)
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_two_msign_is_as_exact_as_its_msigns():
     w = ref.with_spectrum((24, 40), np.linspace(2, 0.1, 24))
     rough, fine = (mup.mclip(w, 1.0, method="two_msign", ns_steps=n) for n in (3, 12))
@@ -44,6 +45,7 @@ def test_two_msign_is_as_exact_as_its_msigns():
 
 @pytest.mark.parametrize("method", ["top_k", "top_1_repeated"])
 @pytest.mark.parametrize("k", [1, 3, 50])
+@pytest.mark.usefixtures("exact_products")
 def test_top_k_forms_clip_k_values_and_leave_the_rest(method, k):
     w = ref.with_spectrum((24, 40), np.linspace(2, 0.1, 24))
     assert ref.distance(mup.mclip(w, 1.0, method=method, k=k), ref.mclip(w, 1.0, k)) < 1e-3
@@ -65,6 +67,6 @@ def test_tiny_shapes(shape):
     assert ref.distance(mup.mclip(w, 0.4), ref.mclip(w, 0.4)) < 0.02
 
 
-def test_a_matrix_inside_is_returned_bit_for_bit():
+def test_a_matrix_inside_is_returned_bit_for_bit(ns_dtype):
     w = ref.family((24, 40))
-    np.testing.assert_array_equal(mup.mclip(w, 1.001), w)
+    np.testing.assert_array_equal(mup.mclip(w, 1.001, ns_dtype=ns_dtype), w)

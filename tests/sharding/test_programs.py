@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 import optax_mup as mup
-from optax_mup._layout import batching
+from optax_mup._engine import run
 from tests.sharding import models
 from tests.sharding.counts import counts
 from tests.sharding.models import KINDS, LAYOUTS, RULES
@@ -68,11 +68,11 @@ def test_every_link_lowers_for_accelerators(kind):
 
 
 def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
-    monkeypatch.setattr(batching, "WAVE_BYTES", 2**20)
+    monkeypatch.setattr(run, "GROUP_BYTES", 2**20)
     tx, alone = mup.muon(0.1, layout=RULES), models.mesh_of("auto", (1, 1))
     tree = models.shapes(alone, "replicated", 120, width=128)
     temporary = models.compiled_update(tx, tree).memory_analysis().temp_size_in_bytes
-    assert temporary < 8 * batching.WAVE_BYTES < sum(x.size for x in jax.tree.leaves(tree))
+    assert temporary < 8 * run.GROUP_BYTES < sum(x.size for x in jax.tree.leaves(tree))
 
 
 def test_a_bfloat16_momentum_halves_the_state():
@@ -88,7 +88,7 @@ def test_a_bfloat16_momentum_halves_the_state():
 
 @eight_devices
 @pytest.mark.parametrize("kind", KINDS)
-def test_waves_repeat_no_work(kind, monkeypatch):
+def test_groups_repeat_no_work(kind, monkeypatch):
     whole = total_flops(False)
-    monkeypatch.setattr(batching, "WAVE_BYTES", 2**13)
+    monkeypatch.setattr(run, "GROUP_BYTES", 2**13)
     assert 8 * measured(models.mesh_of(kind), "2d", scanned=False)["flops"] <= 1.15 * whole

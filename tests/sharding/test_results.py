@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optax_mup as mup
-from optax_mup._layout import batching
+from optax_mup._engine import run
 from tests.helpers import stepper
 from tests.sharding import models
 from tests.sharding.models import KINDS, LAYOUTS, RULES, assert_placed, shardings
@@ -134,7 +134,7 @@ def test_a_checkpoint_restores_on_another_mesh(tmp_path):
     assert_placed(shardings(found), shardings(target), target)
 
 
-def test_waves_change_no_result(monkeypatch):
+def test_groups_change_no_result(monkeypatch):
     given, expected = on_one_device("sso", False, 2, False)
-    monkeypatch.setattr(batching, "WAVE_BYTES", 2**11)
+    monkeypatch.setattr(run, "GROUP_BYTES", 2**11)
     chex.assert_trees_all_close(first_update("sso", *given), expected, atol=1e-4)

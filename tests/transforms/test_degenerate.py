@@ -16,30 +16,32 @@ RATE, RADIUS = 0.1, 2.0
 STACKED = {"experts": mup.Rule(in_axes=1, out_axes=2)}
 
 
-def chain(name, rate=RATE, radius=RADIUS, layout=None):
-    descend = optax.scale_by_learning_rate(rate)
-    if name in ("subspace", "bisection", "none"):
-        link = mup.spectral_sphere_retract(rate, radius, solver=name, layout=layout)
-        return optax.chain(descend, link)
+def chain(name, rate=RATE, radius=RADIUS, **given):
+    """A name such as "clip bfloat16" also sets `ns_dtype`."""
+    name, _, half = name.partition(" ")
+    given["ns_dtype"], descend = half or None, optax.scale_by_learning_rate(rate)
+    if name in SPHERES:
+        return optax.chain(descend, mup.spectral_sphere_retract(rate, radius, solver=name, **given))
     link = {
-        "clip": lambda: mup.spectral_post_clip(radius, layout=layout),
-        "svd": lambda: mup.spectral_post_clip(radius, method="svd", layout=layout),
-        "top_k": lambda: mup.spectral_post_clip(radius, method="top_k", k=4, layout=layout),
-        "decay": lambda: mup.spectral_pre_decay(rate, 1 / radius, layout=layout),
-        "renormalize": lambda: mup.renormalize(radius, layout=layout),
+        "clip": lambda: mup.spectral_post_clip(radius, **given),
+        "svd": lambda: mup.spectral_post_clip(radius, method="svd", **given),
+        "top_k": lambda: mup.spectral_post_clip(radius, method="top_k", k=4, **given),
+        "decay": lambda: mup.spectral_pre_decay(rate, 1 / radius, **given),
+        "renormalize": lambda: mup.renormalize(radius, **given),
     }[name]()
-    return optax.chain(mup.scale_by_msign(layout=layout), descend, link)
+    return optax.chain(mup.scale_by_msign(**given), descend, link)
 
 
 BOUNDED = ["clip", "svd", "decay", "renormalize", "subspace", "bisection", "none"]
 SPHERES = ["subspace", "bisection", "none"]
+HALVES = [f"{n} {half}" for n in ("clip", "decay", "subspace") for half in ("bfloat16", "float16")]
 
 
 def all_finite(tree):
     return all(np.isfinite(ref.f64(x)).all() for x in jax.tree.leaves(tree))
 
 
-@pytest.mark.parametrize("name", BOUNDED)
+@pytest.mark.parametrize("name", [*BOUNDED, *HALVES, "bisection float16"])
 def test_special_weights_and_gradients(name):
     n, eye = 12, np.eye(12)
     gapped = ref.with_spectrum((n, n), RADIUS * ref.spectra(n)["gapped"])
@@ -55,12 +57,12 @@ def test_special_weights_and_gradients(name):
     # From the sphere, a step and the rescaling after it each move by at most the step's length.
     on_sphere = slice(len(gradients), None)
     assert ref.norm(new - pairs[:, 0])[on_sphere].max() <= 2.15 * RATE
-    if name in SPHERES:
+    if name.split()[0] in SPHERES:
         np.testing.assert_allclose(ref.norm(new[1:]), RADIUS, rtol=0.01)
         assert np.abs(mup.diagnostics(state)[""].residual).max() <= 1.02
 
 
-@pytest.mark.parametrize("name", ["clip", "decay", "subspace"])
+@pytest.mark.parametrize("name", ["clip", "decay", "subspace", *HALVES[1::2]])
 def test_the_warm_vector_recovers_from_a_zero_weight(name):
     weight, tx = np.zeros((12, 20), np.float32), chain(name, radius=0.5)
     step, state = stepper(tx), tx.init(weight)
@@ -71,7 +73,7 @@ def test_the_warm_vector_recovers_from_a_zero_weight(name):
     assert ref.f64(found.u) @ weight @ ref.f64(found.v) >= 0.9 * ref.norm(weight)
 
 
-@pytest.mark.parametrize("name", ["clip", "top_k", "decay", "subspace", "bisection"])
+@pytest.mark.parametrize("name", ["clip", "top_k", "decay", "subspace", "bisection", *HALVES[-2:]])
 def test_tiny_and_empty_shapes(name):
     shapes = {"row": (1, 5), "column": (5, 1), "pair": (2, 2), "thin": (3, 40), "none": (0, 4)}
     params = {path: ref.gaussian(*shape) for path, shape in shapes.items()}
@@ -84,7 +86,9 @@ def test_tiny_and_empty_shapes(name):
         assert ref.norm(weight) / ref.unit(weight) == pytest.approx(RADIUS, rel=0.005), path
 
 
-@pytest.mark.parametrize("name", ["clip", "svd", *SPHERES, "renormalize"])
+@pytest.mark.parametrize(
+    "name", ["clip", "svd", *SPHERES, "renormalize", *HALVES[:2], *HALVES[-2:]]
+)
 def test_pretrained_weights(name):
     params = {"w": 100 * RADIUS * ref.family((24, 24))[1], "bias": 300 * ref.gaussian(24)}
     grads = jax.tree.map(lambda x: ref.gaussian(*x.shape, seed=1), params)
@@ -100,7 +104,7 @@ def test_a_decay_at_learning_rate_zero_changes_nothing():
     np.testing.assert_array_equal(step_once(chain("decay", 0.0), weight, weight)[0], weight)
 
 
-@pytest.mark.parametrize("name", ["clip", "svd", "decay", "subspace", "bisection"])
+@pytest.mark.parametrize("name", ["clip", "svd", "decay", "subspace", "bisection", *HALVES[1::2]])
 def test_a_nan_spoils_only_its_own_slice(name):
     params = {"experts": ref.gaussian(3, 8, 8), "w": ref.gaussian(8, 8), "bias": ref.gaussian(8)}
     tx = chain(name, layout=STACKED)
@@ -131,6 +135,7 @@ def test_zero_gradients_give_zero_directions(dtype):
     assert all_finite(signs)
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_every_role_ignores_the_gradients_scale():
     grads = {name: ref.gaussian(16, 32) for name in ("w", "embedding", "head")}
     grads |= {name: ref.gaussian(32) for name in ("bias", "scale")}

@@ -10,9 +10,10 @@ from tests.helpers import step_each, step_once, stepper, update_once
 SHAPE = (64, 64)
 
 
-@pytest.mark.parametrize("rounding", ["cpu", "tpu"], indirect=True)
-def test_bound_holds_under_a_constant_outward_step(rounding):
-    link = mup.spectral_post_clip(1.0, layout={"*": mup.Rule(in_axes=1, out_axes=2)})
+def test_bound_holds_under_a_constant_outward_step(ns_dtype):
+    link = mup.spectral_post_clip(
+        1.0, ns_dtype=ns_dtype, layout={"*": mup.Rule(in_axes=1, out_axes=2)}
+    )
     lengths = np.array([1e-4, 1e-3, 1e-2, 0.1, 0.3])
     outward = [ref.msign(ref.gaussian(*SHAPE)), ref.with_spectrum(SHAPE, np.linspace(1, 0.9, 64))]
     push = np.concatenate([lengths[:, None, None] * x for x in outward]).astype(np.float32)
@@ -24,18 +25,20 @@ def test_bound_holds_under_a_constant_outward_step(rounding):
     assert ref.norm(weights).min() >= 0.98
 
 
-def test_a_step_inside_the_bound_passes_unchanged(rounding):
+def test_a_step_inside_the_bound_passes_unchanged(ns_dtype):
     update = 0.02 * ref.family(SHAPE, seed=1)
     weights = 0.96 * ref.family(SHAPE)
-    link = mup.spectral_post_clip(1.0, layout={"*": mup.Rule(in_axes=1, out_axes=2)})
+    link = mup.spectral_post_clip(
+        1.0, ns_dtype=ns_dtype, layout={"*": mup.Rule(in_axes=1, out_axes=2)}
+    )
     np.testing.assert_array_equal(update_once(link, weights, update)[0], update)
 
 
-def test_only_the_top_of_the_spectrum_is_cut(rounding):
+def test_only_the_top_of_the_spectrum_is_cut(ns_dtype):
     weights = ref.family(SHAPE)
     cuts = np.repeat([1e-4, 1e-3, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.19], len(weights))
     weights = (np.tile(weights, (10, 1, 1)) / (1 - cuts[:, None, None])).astype(np.float32)
-    clipped, _ = step_each(mup.spectral_post_clip(1.0), weights, 0 * weights)
+    clipped, _ = step_each(mup.spectral_post_clip(1.0, ns_dtype=ns_dtype), weights, 0 * weights)
     for cut, before, after in zip(cuts, ref.spectrum(weights), ref.spectrum(clipped), strict=True):
         assert after[0] <= 1.005
         spared = before < (1 - max(0.05, 5 * cut)) * before[0]
@@ -56,6 +59,7 @@ def test_only_the_top_of_the_spectrum_is_cut(rounding):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("exact_products")
 def test_methods_follow_their_equations(how, k, tolerance):
     weight = ref.with_spectrum((16, 64), 4 * 0.8 ** np.arange(16))
     update = 0.01 * ref.gaussian(16, 64)

@@ -6,18 +6,18 @@ import pytest
 
 import optax_mup as mup
 from tests import references as ref
-from tests.helpers import step_once, update_once
+from tests.helpers import step_once, stepper, update_once
 
 SHAPE = (64, 64)
 STACKED = {"*": mup.Rule(in_axes=1, out_axes=2)}
 
 
-def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(rounding, real):
+def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(ns_dtype, real):
     weights = np.concatenate([ref.family(SHAPE), real[0][0][-6:]])
 
     @jax.jit
     def decay(rate):
-        link = mup.spectral_pre_decay(rate, 1.0, layout=STACKED)
+        link = mup.spectral_pre_decay(rate, 1.0, ns_dtype=ns_dtype, layout=STACKED)
         return link.update(jnp.zeros_like(weights), link.init(weights), weights)[0]
 
     for rate in (1e-5, 1e-4, 1e-3, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1):
@@ -29,13 +29,12 @@ def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(rounding, real):
         assert lost[spared].max() <= 0.1, rate
 
 
-@pytest.mark.parametrize("rounding", ["cpu", "tpu"], indirect=True)
-def test_bound_holds_under_a_constant_outward_step(rounding):
+def test_bound_holds_under_a_constant_outward_step(ns_dtype):
     outward = np.stack([ref.with_spectrum((32, 32), s) for s in ref.spectra(32).values()][:4])
 
     @jax.jit
     def run(rate):
-        link = mup.spectral_pre_decay(rate, 1.0, layout=STACKED)
+        link = mup.spectral_pre_decay(rate, 1.0, ns_dtype=ns_dtype, layout=STACKED)
 
         def step(carry, _):
             weights, state = carry
@@ -63,6 +62,7 @@ def test_bound_holds_under_a_constant_outward_step(rounding):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("exact_products")
 def test_methods_follow_their_equations(how, k):
     weight = ref.with_spectrum((16, 64), 4 * 0.8 ** np.arange(16))
     update = 0.1 * ref.gaussian(16, 64)
@@ -98,3 +98,21 @@ def test_a_traced_decay_of_more_than_everything_stops_at_zero():
     weight = ref.gaussian(8, 8)
     decay = jax.jit(lambda rate: step_once(mup.spectral_pre_decay(rate, 1.0), weight, 0 * weight))
     np.testing.assert_allclose(decay(3.0)[0], 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("inject", [False, True])
+def test_the_bound_follows_a_decay_that_warms_up(inject):
+    """A step of one unit balances a decay of λ at 1 / λ units, which is 2,000 at first."""
+    decay = optax.linear_schedule(5e-4, 0.5, 10)
+    make = optax.inject_hyperparams(mup.spectral_pre_decay) if inject else mup.spectral_pre_decay
+    link, eye = make(0.1, decay), np.eye(4, dtype=np.float32)
+    params = {"inside": eye, "outside": 5 * eye, "scale": eye[0]}
+    step, state = stepper(link), link.init(params)
+    outward = {path: 0.1 * np.sign(x) for path, x in params.items()}
+    for count in range(30):
+        before = {path: np.abs(x).max() for path, x in params.items()}
+        params, state = step(params, state, outward)
+        for path, entry in mup.diagnostics(state).items():
+            assert np.abs(params[path]).max() <= 1.001 * entry.bound
+            assert entry.bound == pytest.approx(max(1 / decay(count), before[path]), rel=0.02)
+    assert mup.diagnostics(state)["inside"].bound == pytest.approx(2)

@@ -29,13 +29,14 @@ def matrices(draw):
     return ref.with_spectrum(SHAPE, np.array([1.0, *rest]), seed=draw(st.integers(0, 2)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def trajectory(rule, weight, gradients, rate, radius):
-    descend = optax.scale_by_learning_rate(rate)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def trajectory(rule, ns_dtype, weight, gradients, rate, radius):
+    descend, given = optax.scale_by_learning_rate(rate), {"ns_dtype": ns_dtype}
+    sign = mup.scale_by_msign(**given)
     links = {
-        "clip": (mup.scale_by_msign(), descend, mup.spectral_post_clip(radius)),
-        "decay": (mup.scale_by_msign(), descend, mup.spectral_pre_decay(rate, 1 / radius)),
-        "sphere": (descend, mup.spectral_sphere_retract(rate, radius)),
+        "clip": (sign, descend, mup.spectral_post_clip(radius, **given)),
+        "decay": (sign, descend, mup.spectral_pre_decay(rate, 1 / radius, **given)),
+        "sphere": (descend, mup.spectral_sphere_retract(rate, radius, **given)),
     }
     tx = optax.chain(*links[rule])
 
@@ -47,6 +48,7 @@ def trajectory(rule, weight, gradients, rate, radius):
     return jax.lax.scan(step, (weight, tx.init(weight)), gradients)[1]
 
 
+@pytest.mark.parametrize("ns_dtype", [None, "bfloat16", "float16"])
 @pytest.mark.parametrize("rule", ["clip", "decay", "sphere"])
 @seeded
 @hypothesis.given(
@@ -56,10 +58,10 @@ def trajectory(rule, weight, gradients, rate, radius):
     share=powers_of_ten(-5, -0.5),
     radius=powers_of_ten(-1, 1),
 )
-def test_the_promise_holds(rule, weight, pair, start, share, radius):
+def test_the_promise_holds(rule, ns_dtype, weight, pair, start, share, radius):
     bound, gradients = radius * ref.unit(weight), -np.repeat(pair, STEPS // 2, axis=0)
     weight = np.float32(start * bound) * weight
-    ratios = ref.norm(trajectory(rule, weight, gradients, share * radius, radius)) / bound
+    ratios = ref.norm(trajectory(rule, ns_dtype, weight, gradients, share * radius, radius)) / bound
     assert ratios.max() <= {"clip": 1.005, "decay": 1.02 * max(start, 1), "sphere": 1.01}[rule]
     assert rule != "sphere" or ratios.min() >= 0.99
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import optax
-import pytest
 
 import optax_mup as mup
 from optax_mup._lab.paths import by_path
@@ -12,11 +11,11 @@ RATE, RADIUS, STEPS = 0.05, 1.0, 150
 LAYOUT = {"head/kernel": mup.Rule(scale=1.0)}
 
 
-def worst_ratios(task, *constraints):
+def worst_ratios(task, *constraints, ns_dtype=None):
     """The largest norm over the bound that each parameter ever has."""
     tx = optax.chain(
         optax.trace(0.9, nesterov=True),
-        mup.scale_by_msign(layout=LAYOUT),
+        mup.scale_by_msign(ns_dtype=ns_dtype, layout=LAYOUT),
         optax.scale_by_learning_rate(RATE),
         *constraints,
     )
@@ -33,19 +32,30 @@ def hidden(worst):
     return [ratio for path, ratio in worst.items() if "blocks" in path and "kernel" in path]
 
 
+def test_every_step_of_msign_is_one_unit(task, ns_dtype):
+    before = by_path(task.params())
+    for _, _, params, _ in task.run(mup.muon(RATE, ns_dtype=ns_dtype), STEPS):
+        now = by_path(params)
+        steps = {
+            p: ref.role_norm(p, ref.f64(x) - ref.f64(before[p])) / RATE for p, x in now.items()
+        }
+        assert 0.95 <= min(hidden(steps)) <= max(hidden(steps)) <= 1.02
+        before = now
+
+
 def test_without_a_constraint_the_bound_is_exceeded_twofold(task):
     assert min(hidden(worst_ratios(task))) > 2
 
 
-@pytest.mark.parametrize("rounding", ["cpu", "tpu"], indirect=True)
-def test_post_clip(task, rounding):
-    worst = worst_ratios(task, mup.spectral_post_clip(RADIUS, layout=LAYOUT))
+def test_post_clip(task, ns_dtype):
+    link = mup.spectral_post_clip(RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
+    worst = worst_ratios(task, link, ns_dtype=ns_dtype)
     assert max(worst.values()) <= 1.005
 
 
-@pytest.mark.parametrize("rounding", ["cpu", "tpu"], indirect=True)
-def test_pre_decay(task, rounding):
-    worst = worst_ratios(task, mup.spectral_pre_decay(RATE, 1 / RADIUS, layout=LAYOUT))
+def test_pre_decay(task, ns_dtype):
+    link = mup.spectral_pre_decay(RATE, 1 / RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
+    worst = worst_ratios(task, link, ns_dtype=ns_dtype)
     # The head starts above this bound, and the decay promises only that it does not grow.
     start = ref.role_norm("head/kernel", by_path(task.params())["head/kernel"])
     assert worst.pop("head/kernel") <= 1.02 * start

@@ -1,10 +1,14 @@
+import itertools
+
 import jax
 import numpy as np
 import optax
 import pytest
 
 import optax_mup as mup
+from optax_mup import _checks
 from optax_mup._lab.paths import by_path
+from optax_mup._linalg import routes
 from optax_mup._linalg.tangent import tangent_direction
 from tests import references as ref
 from tests.helpers import step_once, stepper
@@ -12,26 +16,61 @@ from tests.helpers import step_once, stepper
 SOLVERS = ["subspace", "bisection"]
 
 
-def directions(weights, momenta, solver, ns_steps=5):
+def directions(weights, momenta, solver, ns_steps=5, ns_dtype=None):
     """The solver's tall directions, with the vectors that the link's `init` stores."""
     if weights.shape[1] < weights.shape[2]:
         weights, momenta = weights.mT, momenta.mT
     layout = {"*": mup.Rule(in_axes=1, out_axes=2)}
     stored = mup.diagnostics(mup.spectral_sphere_retract(0.1, layout=layout).init(weights))[""]
-    solve = jax.vmap(lambda m, u, v: tangent_direction(m, u, v, np.float32(0), solver, ns_steps))
-    found = solve(momenta, stored.u, stored.v)
+    found = solved(momenta, stored.u, stored.v, solver, ns_steps, ns_dtype)
     return map(ref.f64, (weights, momenta, stored.u, stored.v, found.direction))
 
 
-def test_subspace_solver_matches_bisection_on_real_momentum(rounding, real):
+def solved(momenta, u, v, solver, ns_steps, ns_dtype):
+    def each(route, *given):
+        zero = np.float32(0)
+        return jax.vmap(lambda *x: tangent_direction(route, *x, zero, solver, ns_steps))(*given)
+
+    return routes.by_platform(_checks.ns_dtype(ns_dtype), each, momenta, u, v)
+
+
+def test_subspace_solver_matches_bisection_on_real_momentum(ns_dtype, real):
     for weights, momenta in real:
-        w, m, u, v, fast = directions(weights, momenta, "subspace")
-        *_, slow = directions(weights, momenta, "bisection")
+        w, m, u, v, fast = directions(weights, momenta, "subspace", ns_dtype=ns_dtype)
+        *_, slow = directions(weights, momenta, "bisection", ns_dtype=ns_dtype)
         assert ref.norm(fast).max() <= 1.02
         assert np.abs(np.einsum("bi,bij,bj->b", u, fast, v)).max() <= 1e-3
         assert np.min(np.einsum("bi,bij,bj->b", u, w, v) / ref.norm(w)) >= 0.99
         ratios = np.sum(m * fast, axis=(1, 2)) / np.sum(m * slow, axis=(1, 2))
         assert ratios.min() >= 0.998
+
+
+def test_momentum_that_is_nearly_normal_to_the_sphere(ns_dtype):
+    """For `abᵀ` at the angles α and β to `u` and `v`, the best tangent descent is sin(α + β)."""
+    problems = []
+    for seed, (cosine, share) in enumerate(itertools.product([0.99, 0.999], [0, 0.2, 0.5, 1])):
+        (u, a), (v, b) = (np.linalg.qr(ref.gaussian(n, 2, seed=seed))[0].T for n in (96, 64))
+        alpha, beta = np.arccos(cosine**share), np.arccos(cosine ** (1 - share))
+        a, b = np.cos(alpha) * u + np.sin(alpha) * a, np.cos(beta) * v + np.sin(beta) * b
+        problems.append((np.outer(a, b), u, v, np.sin(alpha + beta)))
+    m, u, v, best = map(np.float32, zip(*problems, strict=True))
+    found = ref.f64(solved(m, u, v, "subspace", 5, ns_dtype).direction)
+    assert np.min(np.sum(m * found, axis=(1, 2)) / best) >= 0.9
+    assert np.abs(np.einsum("bi,bij,bj->b", u, found, v)).max() <= 1e-3
+    assert ref.norm(found).max() <= 1.02
+
+
+def test_a_new_top_outside_the_warm_vectors_block_is_found(ns_dtype):
+    """A block-diagonal weight and step keep the old top exactly orthogonal to the other blocks."""
+    mask = np.kron(np.eye(2), np.ones((48, 48), np.float32)).astype(np.float32)
+    weights = ref.gaussian(120, 96, 96) * mask
+    weights *= np.float32(2 / ref.norm(weights))[:, None, None]
+    layout = {"*": mup.Rule(in_axes=1, out_axes=2)}
+    tx = mup.sso(0.3, ns_dtype=ns_dtype, layout=layout)
+    step, state = stepper(tx), tx.init(weights)
+    for i in range(12):
+        weights, state = step(weights, state, ref.gaussian(120, 96, 96, seed=i + 1) * mask)
+        np.testing.assert_allclose(ref.norm(weights), 2, rtol=0.01)
 
 
 def gapped_problem(shape):
@@ -42,6 +81,7 @@ def gapped_problem(shape):
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (24, 24)])
+@pytest.mark.usefixtures("exact_products")
 def test_subspace_solver_descends_as_the_float64_solution(shape):
     weight, gradient, u, v = gapped_problem(shape)
     best = np.sum(gradient * ref.tangent_direction(gradient, u, v)[0])
@@ -54,6 +94,7 @@ def test_subspace_solver_descends_as_the_float64_solution(shape):
     ("solver", "shape"),
     [("bisection", (24, 40)), ("bisection", (40, 24)), *((s, (1, 9)) for s in SOLVERS)],
 )
+@pytest.mark.usefixtures("exact_products")
 def test_one_step_follows_the_equations(solver, shape):
     weight, gradient, u, v = gapped_problem(shape)
     link = mup.spectral_sphere_retract(0.1, 1.5, solver=solver, ns_steps=10)
@@ -70,6 +111,7 @@ def test_one_step_follows_the_equations(solver, shape):
     assert abs(np.dot(found.v, ref.top_vectors(new)[1])) > 0.9999
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_muon_sphere_is_a_plain_step_and_a_rescaling():
     weight, update = ref.gaussian(24, 40) / 6, ref.gaussian(24, 40, seed=1)
     link = mup.spectral_sphere_retract(0.1, 1.5, solver="none", ns_steps=10)
@@ -78,6 +120,7 @@ def test_muon_sphere_is_a_plain_step_and_a_rescaling():
     assert ref.distance(step_once(link, weight, update)[0], expected) < 1e-4
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_only_the_direction_of_the_input_matters():
     weight, update = ref.gaussian(24, 40) / 6, ref.gaussian(24, 40, seed=1)
     link = mup.spectral_sphere_retract(0.1)
@@ -95,17 +138,17 @@ def test_other_roles_take_their_own_step_and_are_never_scaled_up():
 
 
 @pytest.mark.parametrize(
-    ("rounding", "how"),
+    "how",
     [
-        ("cpu", {}),
-        ("tpu", {}),
-        ("cpu", {"solver": "bisection"}),
-        ("cpu", {"solver": "none", "estimator": "power"}),
+        {},
+        {"ns_dtype": "bfloat16"},
+        {"ns_dtype": "float16"},
+        {"solver": "bisection"},
+        {"solver": "none", "estimator": "power"},
     ],
-    indirect=["rounding"],
     ids=str,
 )
-def test_a_real_run_stays_on_the_sphere(task, rounding, how):
+def test_a_real_run_stays_on_the_sphere(task, how):
     link = mup.spectral_sphere_retract(0.05, 2.0, **how)
     tx = optax.chain(optax.trace(0.9, nesterov=True), optax.scale_by_learning_rate(0.05), link)
     losses = []
@@ -117,5 +160,5 @@ def test_a_real_run_stays_on_the_sphere(task, rounding, how):
                 assert ref.role_norm(path, weight) == pytest.approx(2.0, rel=0.01)
                 w = ref.as_matrix(path, ref.f64(weight))
                 assert ref.f64(stored[path].u) @ w @ ref.f64(stored[path].v) >= 0.99 * ref.norm(w)
-                assert how or abs(stored[path].residual) <= 1e-3
+                assert "solver" in how or abs(stored[path].residual) <= 1e-3
     assert np.mean(losses[-10:]) < 0.5 * losses[0]

@@ -10,6 +10,7 @@ def signs(grads, layout=None):
     return update_once(mup.scale_by_msign(ns_steps=10, layout=layout), grads, grads)[0]
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_each_role_takes_its_own_steepest_step():
     x = ref.gaussian(12, 20)
     grads = {"w": x, "embedding": x, "head": x, "scale": x[0], "bias": x[0]}
@@ -27,6 +28,7 @@ def test_each_role_takes_its_own_steepest_step():
 @pytest.mark.parametrize(
     ("scaling", "size"), [("mup", 0.5), ("optax", 1.0), ("adam_rms", 0.2 * np.sqrt(32))]
 )
+@pytest.mark.usefixtures("exact_products")
 def test_step_scalings_change_the_step_and_not_the_bound(scaling, size):
     x, layout = ref.gaussian(32, 8), mup.Layout(step_scaling=scaling)
     assert ref.distance(signs(x, layout), size * ref.msign(x)) < 1e-4
