@@ -3,8 +3,9 @@ VENV ?= .venv
 
 PLATFORM ?= cuda
 EXTRA ?= cuda12
+ACCURACY = tests/linalg tests/transforms
 
-.PHONY: train test notebooks lint gpu measure
+.PHONY: train test notebooks lint h100 emulated gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
@@ -22,13 +23,31 @@ lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
 
+# XLA's GPU compiler needs no card, but must have JAX's own version.
+$(VENV)/gpu-compiler: $(VENV)/has-dev
+	version=$$($(VENV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
+	touch $@
+
+# In an environment of its own, since JAX warns at every start of a GPU plugin with no card.
+h100:
+	$(MAKE) --silent .venv-h100/gpu-compiler VENV=.venv-h100
+	JAX_PLATFORMS=cpu .venv-h100/bin/python benchmarks/h100.py $(ARGS)
+
+# The tests of `gpu`, on a CPU that takes each accelerator's routes and rounds as it does.
+emulated: $(VENV)/has-dev
+	$(MAKE) test ARGS="$(ACCURACY) --emulate gpu $(ARGS)"
+	$(MAKE) test ARGS="$(ACCURACY) --emulate tpu $(ARGS)"
+
 # Naming the platform makes a missing card an error, where JAX would fall back to the CPU.
 gpu:
 	JAX_PLATFORMS=$(PLATFORM),cpu $(MAKE) measure VENV=.venv-$(EXTRA) PINS="'jax[$(EXTRA)]'"
 
-# The benchmark runs even if a test fails, since time on an accelerator is dear.
-measure: $(VENV)/has-dev
-	$(VENV)/bin/python -m pytest tests/linalg tests/transforms; status=$$?; \
+# The benchmarks run even if a test fails, since time on an accelerator is dear.
+measure: $(VENV)/has-dev $(if $(filter cuda%,$(EXTRA)),,$(VENV)/gpu-compiler)
+	$(VENV)/bin/python -m pytest $(ACCURACY); status=$$?; \
+	$(VENV)/bin/python benchmarks/h100.py $(ARGS) && \
 	$(VENV)/bin/python benchmarks/speed.py $(ARGS) && exit $$status
 
 $(VENV)/has-%: pyproject.toml

@@ -1,24 +1,40 @@
-"""Counts a program's matmul FLOPs. XLA's own cost analysis counts a loop's body only once."""
+"""Finds a traced program's products. XLA's own cost analysis counts a loop's body only once."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 
-def matmul_flops(jaxpr: Any) -> int:
-    """Loops that end on the data count as not entered, as they are in an ordinary step."""
-    total = 0
+def products(jaxpr: Any, platform: str, times: int = 1) -> Iterator[tuple[int, Any]]:
+    """Each product that `platform` runs, and how often.
+
+    Loops that end on the data count as not entered, as they are in an ordinary step.
+    """
     for equation in jaxpr.eqns:
         given, name = equation.params, equation.primitive.name
         if name == "dot_general":
-            (summed, _), _ = given["dimension_numbers"]
-            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            total += 2 * depth * equation.outvars[0].aval.size
+            yield times, equation
         elif platforms := given.get("branches_platforms"):
-            here = [p is None or jax.default_backend() in p for p in platforms]
-            total += matmul_flops(given["branches"][here.index(True)])
+            here = [p is None or platform in p for p in platforms]
+            yield from products(given["branches"][here.index(True)], platform, times)
         elif name != "while":
-            total += given.get("length", 1) * sum(map(matmul_flops, jaxprs_in_params(given)))
+            for inner in jaxprs_in_params(given):
+                yield from products(inner, platform, times * given.get("length", 1))
+
+
+def matmul_flops(jaxpr: Any) -> int:
+    total = 0
+    for times, product in products(jaxpr, jax.default_backend()):
+        (summed, _), _ = product.params["dimension_numbers"]
+        depth = math.prod(product.invars[0].aval.shape[axis] for axis in summed)
+        total += times * 2 * depth * product.outvars[0].aval.size
     return total
+
+
+def is_highest(product: Any) -> bool:
+    """Whether a TPU takes six passes over it, in place of one."""
+    return lax.Precision.HIGHEST in (product.params["precision"] or ())

@@ -18,7 +18,7 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     tx, rows = mup.sso(0.05, layout=models.RULES), []
 
-    def count(mesh: jax.sharding.Mesh, layout: str, scanned: bool) -> dict[str, int]:
+    def count(mesh: jax.sharding.Mesh, layout: str, scanned: bool) -> dict[str, float]:
         return counts(models.compiled_update(tx, models.shapes(mesh, layout, 48, scanned)))
 
     for layout in models.LAYOUTS:

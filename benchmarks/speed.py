@@ -22,6 +22,7 @@ from optax_mup._tables import table
 RATE, RADIUS = 0.05, 2.0
 SHAPES = {"query": (1, 1), "key": (1, 1), "value": (1, 1), "out": (1, 1)}
 SHAPES |= {"up": (1, 4), "down": (4, 1)}
+FORMS = ["separate", "scanned"]
 LAYOUT = {"*": mup.Rule("hidden", in_axes=-2, out_axes=-1)}
 
 
@@ -68,9 +69,10 @@ def seconds(run: Callable[[], Any]) -> float:
 
 
 def peak_flops() -> float:
-    """Of a large float32 product at the device's default precision."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    x, square = jnp.ones((size, size)), jax.jit(lambda x: x @ x)
+    """Of a large product, in the type that the platform's route stores."""
+    kinds = {"cpu": (2048, jnp.float32), "tpu": (8192, jnp.bfloat16)}
+    size, dtype = kinds.get(jax.default_backend(), (8192, jnp.float16))
+    x, square = jnp.ones((size, size), dtype), jax.jit(lambda x: x @ x)
     return 2 * size**3 / min(seconds(lambda: square(x)) for _ in range(6))
 
 
@@ -159,15 +161,19 @@ def compare(width: int, layers: int, scanned: bool, given: argparse.Namespace, p
     return table(header, list(rows.values()))
 
 
+def add_model_options(parser: argparse.ArgumentParser, **defaults: list[Any]) -> None:
+    parser.add_argument("--widths", type=int, nargs="+")
+    parser.add_argument("--layers", type=int, nargs="+")
+    parser.add_argument("--forms", nargs="+", choices=FORMS)
+    parser.add_argument("--only", default="", help="a pattern for the optimizers' names")
+    parser.set_defaults(**defaults)
+
+
 def main() -> None:
     widths = [256, 768] if jax.default_backend() == "cpu" else [256, 768, 2048]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--widths", type=int, nargs="+", default=widths)
-    parser.add_argument("--layers", type=int, nargs="+", default=[2])
-    forms = ["separate", "scanned"]
-    parser.add_argument("--forms", nargs="+", choices=forms, default=forms)
+    add_model_options(parser, widths=widths, layers=[2], forms=FORMS)
     parser.add_argument("--repeats", type=int, default=9, help="0 compiles and runs nothing")
-    parser.add_argument("--only", default="", help="a pattern for the optimizers' names")
     given, peak = parser.parse_args(), peak_flops()
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, peak {peak / 1e9:.0f} GFLOP/s")
     for width in given.widths:

@@ -92,3 +92,18 @@ def test_groups_repeat_no_work(kind, monkeypatch):
     whole = total_flops(False)
     monkeypatch.setattr(run, "GROUP_BYTES", 2**13)
     assert 8 * measured(models.mesh_of(kind), "2d", scanned=False)["flops"] <= 1.15 * whole
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scanned", [False, True])
+def test_wide_and_tall_matrices_share_the_devices(kind, scanned):
+    """Four of each fill eight devices once. Apart, every device would work on one of each."""
+
+    def flops(mesh):
+        tree = models.shapes(mesh, "2d", 4, scanned)
+        for layer in [tree["layers"]] if scanned else tree["layers"]:
+            del layer["query"]
+        return counts(models.compiled_update(mup.muon(0.1, layout=RULES), tree))["flops"]
+
+    assert 8 * flops(models.mesh_of(kind)) == flops(models.mesh_of("auto", (1, 1)))
