@@ -141,7 +141,7 @@ def test_optimizer_states_keep_their_format():
 
 @pytest.mark.parametrize("make", [mup.muon, mup.sso, mup.hyperball])
 def test_an_expert_with_no_gradient_comes_to_rest(make):
-    """Expert 1 and the second fused piece go idle at step 32. Expert 2 only skips odd steps."""
+    """Expert 1 and the second fused piece go idle at step 32. Expert 2 skips every third."""
     layout = {"experts": mup.Rule(in_axes=1, out_axes=2), "fused": mup.Rule(split_out=(8, 8))}
     params = {"experts": ref.gaussian(3, 8, 8), "fused": ref.gaussian(8, 16)}
     tx = make(0.05, layout=layout)
@@ -150,7 +150,7 @@ def test_an_expert_with_no_gradient_comes_to_rest(make):
         grads = {path: ref.gaussian(*x.shape, seed=i) for path, x in params.items()}
         grads["experts"][1] *= i < 32
         grads["fused"][:, 8:] *= i < 32
-        grads["experts"][2] *= i % 2 == 0
+        grads["experts"][2] *= i % 3 != 2
         old, (params, state) = params, step(params, state, grads)
         change = {path: ref.f64(x) - ref.f64(old[path]) for path, x in params.items()}
         moves.append(ref.norm([*change["experts"], *np.split(change["fused"], 2, axis=1)]))

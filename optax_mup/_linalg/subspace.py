@@ -22,7 +22,7 @@ from optax_mup._linalg.msign import exact_msign, msign
 from optax_mup._linalg.routes import Route, widen
 
 # Krylov vectors from each of the two starts.
-_DEPTH = 4
+_DEPTH = 5
 _BASIS_STEPS = 8
 _SMALL_STEPS = 7
 # A bound on ‖msign(M)‖₂ that includes the rounding of half types.
@@ -84,10 +84,11 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
 
 
 def _krylov_basis(route: Route, m: Array, sign: Array, starts: Float[Array, "2 n"]) -> Array:
-    """Nearly orthonormal rows that span polynomials in `ΦᵀM` of each start, or are nearly 0."""
+    """Nearly orthonormal rows that span polynomials in `MᵀΦ` of each start, or are nearly 0."""
 
     def extend(rows: Array, _: None) -> tuple[Array, Array]:
-        image = route.product(route.store(route.product(m, route.store(rows).T)).T, sign)
+        # `ΦᵀM` would be the same but for rounding, which turns Φ's vectors away from M's.
+        image = route.product(route.store(route.product(sign, route.store(rows).T)).T, m)
         # Without its part along the last row, a new row adds far more that is new.
         rows = products.normalize_rows(image - jnp.sum(image * rows, 1, keepdims=True) * rows)
         return rows, rows

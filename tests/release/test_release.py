@@ -50,10 +50,12 @@ def test_a_saved_state_restores_and_gives_the_same_next_step(name):
     restored = jax.tree.unflatten(jax.tree.structure(target), map(saved.get, cases.named(target)))
     found = cases.named(stepper(tx)(*restored, cases.gradients(cases.STEPS)))
     chex.assert_trees_all_equal_shapes_and_dtypes(found, expected)
+    # msign is within 1% of the exact sign, so two are within 2% of each other. On 12 × 8 matrices
+    # the release's subspace solver is itself up to 3.5% from the float64 solution.
+    accuracy = 0.035 if name.startswith("sso") else 0.02
     for path, x in found.items():
         if path.startswith("[0]"):
-            # msign is within 1% of the exact sign, so two of them are within 2% of each other.
-            assert ref.distance(x - saved[path], expected[path] - saved[path]) < 0.02, path
+            assert ref.distance(x - saved[path], expected[path] - saved[path]) < accuracy, path
         elif ".u[" in path or ".v[" in path:
             np.testing.assert_allclose(np.abs(x), np.abs(expected[path]), atol=0.02, err_msg=path)
         elif ".multiplier" in path or ".residual" in path:

@@ -114,5 +114,6 @@ def test_the_bound_follows_a_decay_that_warms_up(inject):
         params, state = step(params, state, outward)
         for path, entry in mup.diagnostics(state).items():
             assert np.abs(params[path]).max() <= 1.001 * entry.bound
-            assert entry.bound == pytest.approx(max(1 / decay(count), before[path]), rel=0.02)
+            in_force = max(1 / float(decay(count)), float(before[path]))
+            assert entry.bound == pytest.approx(in_force, rel=0.02)
     assert mup.diagnostics(state)["inside"].bound == pytest.approx(2)
