@@ -21,9 +21,9 @@ from optax_mup._linalg.routes import Route
 
 Shape = tuple[int, int]
 
-# How many bytes of matrices a rule works on at once. A CPU is fastest while they stay in its cache,
-# and an accelerator with few, large launches.
-CPU_CHUNK = 2**21
+# How many bytes of matrices a rule works on at once. A CPU gains from a batch only of tiny ones,
+# and compiles sooner without. An accelerator is fastest with few, large launches.
+CPU_CHUNK = 2**17
 ACCELERATOR_CHUNK = 2**29
 # From this many entries, a transpose can cost more than a batch of one's own.
 _DEAR_TO_TRANSPOSE = 2**17
