@@ -21,10 +21,12 @@ from optax_mup._linalg.routes import Route
 
 Shape = tuple[int, int]
 
-# How many bytes of matrices a rule works on at once. A CPU gains from a batch only of tiny ones,
-# and compiles sooner without. An accelerator is fastest with few, large launches.
-CPU_CHUNK = 2**17
+# How many bytes of matrices a rule works on at once. A CPU is fastest while they stay in its cache,
+# and an accelerator with few, large launches.
+CPU_CHUNK = 2**21
 ACCELERATOR_CHUNK = 2**29
+# From this many bytes a batch gains a CPU nothing, and a single matrix compiles sooner.
+_CPU_ALONE = 2**16
 # From this many entries, a transpose can cost more than a batch of one's own.
 _DEAR_TO_TRANSPOSE = 2**17
 # A rule's `padding` on an accelerator, where a batch's launches cost about as much as this.
@@ -45,10 +47,11 @@ class _Member(NamedTuple):
         return len(model_matrix(self.fields))
 
 
-def _in_chunks(function: Callable[[Fields], Fields], batch: Fields, budget: int) -> Fields:
-    """`vmap(function)(batch)`, on about `budget` bytes at a time."""
+def _in_chunks(function: Callable[[Fields], Fields], batch: Fields, cpu: bool) -> Fields:
+    """`vmap(function)(batch)`, on one chunk at a time."""
     matrices = model_matrix(batch)
     count, each = len(matrices), matrices[0].size * working_dtype(matrices.dtype).itemsize
+    budget = ACCELERATOR_CHUNK if not cpu else CPU_CHUNK if each < _CPU_ALONE else each
     chunks = math.ceil(count / max(budget // each, 1))
     size = math.ceil(count / chunks)
 
@@ -133,7 +136,7 @@ def _run_batch(
     if route is None:
         found = jax.vmap(function)(batch)
     else:
-        found = _in_chunks(function, batch, CPU_CHUNK if route.cpu else ACCELERATOR_CHUNK)
+        found = _in_chunks(function, batch, route.cpu)
     results, start = [], 0
     for member in members:
         own = {name: x[start : start + member.size] for name, x in found.items()}
