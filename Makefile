@@ -47,8 +47,8 @@ gpu:
 # The benchmarks run even if a test fails, since time on an accelerator is dear.
 measure: $(VENV)/has-dev $(if $(filter cuda%,$(EXTRA)),,$(VENV)/gpu-compiler)
 	$(VENV)/bin/python -m pytest $(ACCURACY); status=$$?; \
-	$(VENV)/bin/python benchmarks/h100.py $(ARGS) && \
-	$(VENV)/bin/python benchmarks/speed.py $(ARGS) && exit $$status
+	$(VENV)/bin/python benchmarks/speed.py $(ARGS) || status=1; \
+	$(VENV)/bin/python benchmarks/h100.py && exit $$status
 
 $(VENV)/has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

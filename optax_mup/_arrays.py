@@ -26,7 +26,7 @@ def _on_batch(
         own = route.for_dtype(batch[0].dtype)
         return routes.widen(jax.vmap(lambda *each: function(own, *each, *options))(*batch))
 
-    return routes.by_platform(ns_dtype, on_route, *batch)
+    return routes.differentiable(ns_dtype, on_route, *batch)
 
 
 def _on_matrices(

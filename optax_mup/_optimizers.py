@@ -53,8 +53,8 @@ def _with_momenta(state: Any, momenta: Any) -> Any:
 def _in_one_pass(updates: Any, momenta: Any) -> tuple[Any, Any]:
     """Has each update written together with its new momentum.
 
-    On a GPU, XLA (JAX 0.10) would compute it anew for each reader, from the old momentum. It then
-    has to copy that before it can overwrite it.
+    Otherwise XLA on a GPU (JAX 0.10) recomputes the update from the old momentum in each kernel
+    that reads it, and must copy the old momentum before overwriting it.
     """
     steps, kept = flatten(updates), flatten(momenta)
     both = {p: lax.optimization_barrier((steps.arrays[p], x)) for p, x in kept.arrays.items()}

@@ -155,6 +155,6 @@ def test_an_expert_with_no_gradient_comes_to_rest(make):
         change = {path: ref.f64(x) - ref.f64(old[path]) for path, x in params.items()}
         moves.append(ref.norm([*change["experts"], *np.split(change["fused"], 2, axis=1)]))
     moving = np.array(moves) > 0.01
-    assert moving[:63].all()
-    assert moving[64:, [0, 2, 3]].all()
-    assert np.array(moves)[64:, [1, 4]].max() < 1e-5
+    assert moving[:61].all()
+    assert moving[62:, [0, 2, 3]].all()
+    assert np.array(moves)[62:, [1, 4]].max() < 1e-5

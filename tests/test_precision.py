@@ -25,7 +25,7 @@ def test_every_product_states_its_precision_and_none_is_a_decomposition(solver, 
     # With `fast` made exact, a product of any other precision has bypassed the emulated rounding.
     monkeypatch.setattr(products, "fast", products.exact)
     jax.clear_caches()
-    with jax.numpy_dtype_promotion("strict"):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         program = jax.jit(lambda p: tx.update(p, tx.init(p), p)).lower(PARAMS).as_text()
     jax.clear_caches()
     dots = re.findall(r"dot_general.*", program)

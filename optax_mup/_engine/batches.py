@@ -133,10 +133,7 @@ def _run_batch(
 
     each = [_resized(turned(m.fields, m.wide != wide), shape, wide) for m in members]
     batch = jax.tree.map(lambda *x: jnp.concatenate(x), *each)
-    if route is None:
-        found = jax.vmap(function)(batch)
-    else:
-        found = _in_chunks(function, batch, route.cpu)
+    found = jax.vmap(function)(batch) if route is None else _in_chunks(function, batch, route.cpu)
     results, start = [], 0
     for member in members:
         own = {name: x[start : start + member.size] for name, x in found.items()}

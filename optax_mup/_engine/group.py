@@ -113,7 +113,9 @@ def _run(
     ]
     if whole:
         on_route = functools.partial(_on_route, plan, mesh)
-        found = routes.by_platform(ns_dtype, on_route, stacks, shared)
+        # A rule with no update only measures the weight, and no derivative enters that search.
+        choose = routes.differentiable if "update" in stacks[0] else routes.by_platform
+        found = choose(ns_dtype, on_route, stacks, shared)
     else:
         found = batches.run_rules(None, plan, stacks, shared)
     matrices, others = [], []

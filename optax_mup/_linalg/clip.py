@@ -39,7 +39,10 @@ def _is_far(sigma: Array, tau: Array, reach: float) -> Array:
 
 
 def _approach(x: Array, weight_of: Callable[[Array], Array], start: Array, tau: Array) -> Array:
-    """Takes from `x` what clips `weight_of(x)` from about `start` to `tau`, if that is less."""
+    """Clips a weight whose norm is about `start` to `tau`. It costs nothing if `start` is `tau`.
+
+    `x` is the weight or a change to it, and what is clipped off is subtracted from `x`.
+    """
 
     def clip_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         x, level = carry

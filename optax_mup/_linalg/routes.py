@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -125,3 +126,16 @@ def by_platform(ns_dtype: jnp.dtype | None, function: Callable[..., Result], *ar
         return lax.platform_dependent(*args, cpu=cpu, tpu=tpu, default=gpu)
     half = None if ns_dtype == FLOAT32 else ns_dtype
     return lax.platform_dependent(*args, cpu=on(half, cpu=True), default=on(half))
+
+
+def differentiable(
+    ns_dtype: jnp.dtype | None, function: Callable[..., Result], *args: Any
+) -> Result:
+    """`by_platform`, but at full width wherever it is differentiated.
+
+    Matrices are scaled to fit the half type, but their derivatives can have any size.
+    """
+    chosen = jax.custom_jvp(lambda *args: by_platform(ns_dtype, function, *args))
+    full_width = functools.partial(by_platform, FLOAT32, function)
+    chosen.defjvp(lambda primals, tangents: jax.jvp(full_width, primals, tangents))
+    return chosen(*args)

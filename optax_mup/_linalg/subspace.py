@@ -51,7 +51,9 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
     """The steepest `C` for `m` with `uᵀCv + offset = 0`, exactly so even where `h` jumps, and λ."""
     theta, unit_u, unit_v = jnp.outer(u, v), *map(products.normalize_rows, (u, v))
     normal = jnp.outer(unit_u, unit_v)
-    centre, width = root_range(jnp.sum(unit_u[:, None] * m, 0), jnp.sum(m * unit_v, 1), unit_u)
+    centre, width = root_range(
+        jnp.sum(unit_u[:, None] * m, 0), jnp.sum(m * unit_v[None], 1), unit_u
+    )
 
     def multiplier(place: Array) -> Array:
         # Cubed, the places crowd at the centre, near which the root lies if `m` is nearly normal.
@@ -69,14 +71,14 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
         (low, high), cores = ends
         places = low + (high - low) * jnp.linspace(0, 1, trials + 2, dtype=m.dtype)
         cores = jnp.concatenate([cores[:1], jax.vmap(solve)(places[1:-1]), cores[1:]])
-        h = jnp.sum(cores * theta, axis=(1, 2)) + offset
+        h = jnp.sum(cores * theta[None], axis=(1, 2)) + offset
         last_below = jnp.argmax((h[1:] >= 0).at[-1].set(True))
         return tuple(lax.dynamic_slice_in_dim(x, last_below, 2) for x in (places, cores))
 
     # ∓Θ are the directions at λ = ∓∞. With the margin on the width, real ones replace them.
     ends = (jnp.array([-1, 1], m.dtype), jnp.stack([-normal, normal]))
     places, cores = lax.fori_loop(0, rounds, narrow_down, ends, unroll=not route.cpu)
-    low, high = jnp.sum(cores * theta, axis=(1, 2)) + offset
+    low, high = jnp.sum(cores * theta[None], axis=(1, 2)) + offset
     share = jnp.clip(products.divide(high, high - low), 0, 1)
     blend = share * multiplier(places[0]) + (1 - share) * multiplier(places[1])
     size = jnp.sqrt(jnp.sum(theta * theta))
@@ -115,8 +117,8 @@ def _polished(route: Route, rows: Array) -> Array:
     """With the singular values that are near 1 taken to 1.
 
     msign leaves a ripple of 1%, and real momentum has most of its descent in a few directions, so
-    it pays to remove it there. The power leaves small values alone: raising them along directions
-    that are not quite singular vectors would raise the norm.
+    it pays to remove it there. A high power of the Gram matrix picks out those values. Raising
+    small ones, along directions that are not quite singular vectors, would raise the norm.
     """
 
     def product(a: Array, b: Array) -> Array:
@@ -140,8 +142,8 @@ def subspace_direction(route: Route, momentum: Array, u: Array, v: Array, ns_ste
 
     size = jnp.sqrt(jnp.sum(jnp.square(widen(m))))
     small = products.divide(products.exact(left, route.apply(basis, m.T).T), size)
-    small_u, small_v = jnp.sum(left * u, axis=1), jnp.sum(basis * v, axis=1)
-    offset = jnp.sum(pulled[0] * v) - jnp.sum(jnp.sum(reached * u, axis=1) * small_v)
+    small_u, small_v = jnp.sum(left * u[None], axis=1), jnp.sum(basis * v[None], axis=1)
+    offset = jnp.sum(pulled[0] * v) - jnp.sum(jnp.sum(reached * u[None], axis=1) * small_v)
     core, multiplier = _solve_small(route, small, small_u, small_v, offset)
 
     change = products.exact(core.T, left) - reached

@@ -80,7 +80,7 @@ def constraint(
     def init(params: optax.Params) -> State:
         flat, count = flatten(params), jnp.zeros((), jnp.int32)
         leaves = [leaf for leaf in resolve_at_init(flat, layout) if leaf.bounded and applies(leaf)]
-        measured = norms.measure(flat, leaves, functools.partial(in_rms, state_type), k)
+        measured = norms.measure(flat, leaves, functools.partial(in_rms, state_type), k, ns_dtype)
         rows = {}
         for leaf in leaves:
             row = measured[leaf.path]

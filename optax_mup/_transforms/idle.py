@@ -15,8 +15,9 @@ from optax_mup._layout.leaf import Leaf
 from optax_mup._layout.trees import flatten
 
 # The state has no field in which to count a parameter's idle steps, so all are checked at once this
-# often. A parameter that skips a gradient now and then keeps its momentum at every other step.
-_PERIOD = 32
+# often. A gradient that is skipped between two checks costs no momentum. The period is a prime, so
+# that a parameter that is trained in turns with others is not idle at every check.
+_PERIOD = 31
 
 
 def _has_gradient(leaf: Leaf, gradient: Array) -> Array:

@@ -43,7 +43,11 @@ def _rms(weight: Array) -> Fields:
 
 
 def measure(
-    flat: Flat, leaves: Iterable[Leaf], in_rms: InRms = lambda _: False, k: int | None = None
+    flat: Flat,
+    leaves: Iterable[Leaf],
+    in_rms: InRms = lambda _: False,
+    k: int | None = None,
+    ns_dtype: np.dtype | None = None,
 ) -> dict[str, Fields]:
     """Each leaf's `norm`, and for a spectral norm of a hidden matrix the top `u` and `v`."""
 
@@ -56,7 +60,9 @@ def measure(
             else MatrixRule(_largest_block)
         )
 
-    return run_jobs([Job(rule(leaf), leaf, {"weight": flat.arrays[leaf.path]}) for leaf in leaves])
+    return run_jobs(
+        [Job(rule(leaf), leaf, {"weight": flat.arrays[leaf.path]}) for leaf in leaves], ns_dtype
+    )
 
 
 def unit(leaf: Leaf, rms: bool) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Pre decay: `W ← mclip(W; (1 − ηλ)‖W‖₂) + ΔW`."""
 
+from numbers import Real
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -99,7 +100,7 @@ def pre_decay(
         bound = jnp.where(decay == 0, 0, jnp.maximum(earlier, balance))
         # A fixed decay promises max(‖W₀‖, step / λ) for good. One that may rise lets the bound
         # follow the norm down, or else the first step of a warm-up would set it.
-        least = bound if isinstance(weight_decay, int | float | str) else balance
+        least = bound if isinstance(weight_decay, Real | str) else balance
         rate = jnp.asarray(at(learning_rate, count), dtype) * leaf.lr_multiplier
         return {"bound": bound, "least_bound": least, "fraction": jnp.clip(rate * decay, 0, 1)}
 

@@ -21,12 +21,12 @@ from optax_mup._transforms.states import HiddenRmsState, SpectralState
 Norm = Literal["spectral", "rms"]
 
 
-def _land(weight: Array, moved: Array, norm: Array, bound: Array) -> Fields:
-    """The update that takes `weight` to `moved`, whose norm is `norm`, rescaled to the bound."""
+def _land(weight: Array, update: Array, norm: Array, bound: Array) -> Fields:
+    """The update that takes `weight + update`, whose norm is `norm`, to the bound."""
     growth = products.divide(bound - norm, norm)
     # Chasing the rounding error of the norm would move weights that are not being trained.
     growth = jnp.where(jnp.abs(growth) <= clip.noise_floor(norm), 0, growth)
-    return {"update": moved - weight + growth * moved, "norm": jnp.sign(norm) * bound}
+    return {"update": update + growth * (weight + update), "norm": jnp.sign(norm) * bound}
 
 
 def retract(
@@ -39,14 +39,12 @@ def retract(
     seed: Array,
     **_: Array,
 ) -> Fields:
-    moved = weight + update
-    sigma, u, v = top.top_triplet(route, moved, v, seed, estimator)
-    return _land(weight, moved, sigma, bound) | {"u": u, "v": v}
+    sigma, u, v = top.top_triplet(route, weight + update, v, seed, estimator)
+    return _land(weight, update, sigma, bound) | {"u": u, "v": v}
 
 
 def _retract_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
-    moved = weight + update
-    return _land(weight, moved, blocks.rms(moved), bound)
+    return _land(weight, update, blocks.rms(weight + update), bound)
 
 
 def renormalize(

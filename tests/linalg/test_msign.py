@@ -114,3 +114,15 @@ def test_full_width_storage_under_an_accelerators_rounding(platform):
         clipped = ref.norm(mup.mclip(x, 0.99, ns_dtype=jnp.float32))
     assert np.all((norms >= 0.95) & (norms <= 1.02))
     np.testing.assert_allclose(clipped, 0.99, rtol=0.005)
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e4])
+def test_derivatives_of_any_size_survive_float16(size):
+    x, weights = ref.gaussian(48, 24), ref.gaussian(48, 24, seed=1)
+
+    def gradient(size, ns_dtype):
+        link = mup.scale_by_msign(ns_dtype=ns_dtype)
+        signs = (lambda x: mup.msign(x, ns_dtype=ns_dtype), lambda x: link.update(x, ())[0])
+        return jax.grad(lambda x: size * sum(jnp.sum(weights * sign(x)) for sign in signs))(x)
+
+    assert ref.distance(gradient(size, "float16"), size * ref.f64(gradient(1.0, "float32"))) < 1e-3
