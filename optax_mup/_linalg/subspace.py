@@ -73,7 +73,8 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
         cores = jnp.concatenate([cores[:1], jax.vmap(solve)(places[1:-1]), cores[1:]])
         h = jnp.sum(cores * theta[None], axis=(1, 2)) + offset
         last_below = jnp.argmax((h[1:] >= 0).at[-1].set(True))
-        return tuple(lax.dynamic_slice_in_dim(x, last_below, 2) for x in (places, cores))
+        pair = functools.partial(lax.dynamic_slice_in_dim, start_index=last_below, slice_size=2)
+        return pair(places), pair(cores)
 
     # ∓Θ are the directions at λ = ∓∞. With the margin on the width, real ones replace them.
     ends = (jnp.array([-1, 1], m.dtype), jnp.stack([-normal, normal]))
