@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 
 def products(jaxpr: Any, platform: str, times: int = 1) -> Iterator[tuple[int, Any]]:
@@ -22,7 +21,7 @@ def products(jaxpr: Any, platform: str, times: int = 1) -> Iterator[tuple[int, A
             here = [p is None or platform in p for p in platforms]
             yield from products(given["branches"][here.index(True)], platform, times)
         elif name != "while":
-            for inner in jaxprs_in_params(given):
+            for inner in (x for x in jax.tree.leaves(dict(given)) if hasattr(x, "eqns")):
                 yield from products(inner, platform, times * given.get("length", 1))
 
 

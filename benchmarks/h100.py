@@ -79,12 +79,17 @@ def under_fsdp(shapes: Any, devices: list[Any]) -> Any:
     return jax.tree.map(placed, shapes)
 
 
-def traced_step(tx: optax.GradientTransformation, params: Any) -> Any:
-    """An update and its application, in place, as in a training loop."""
+def traced_step(tx: optax.GradientTransformation, params: Any, in_place: bool) -> Any:
+    """An update and its application. The state and the params are donated.
 
-    def step(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    JAX pairs donated buffers with results in order. So unless `in_place` returns the state first,
+    each weight takes its momentum's buffer, and a copy of the weights has to wait in between.
+    """
+    order = -1 if in_place else 1
+
+    def step(grads: Any, state: Any, params: Any) -> tuple[Any, ...]:
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return (optax.apply_updates(params, updates), state)[::order]
 
     placed = mup.state_shardings(tx, params)
     state = jax.tree.map(
@@ -92,24 +97,29 @@ def traced_step(tx: optax.GradientTransformation, params: Any) -> Any:
         jax.eval_shape(tx.init, params),
         placed,
     )
-    out = (jax.tree.map(lambda x: x.sharding, params), placed)
+    out = (jax.tree.map(lambda x: x.sharding, params), placed)[::order]
     return jax.jit(step, out_shardings=out, donate_argnums=(1, 2)).trace(params, state, params)
 
 
-def measured_seconds(tx: optax.GradientTransformation, shapes: Any, repeats: int) -> float:
-    step = traced_step(tx, shapes).lower().compile()
+def measured_seconds(
+    tx: optax.GradientTransformation, shapes: Any, given: argparse.Namespace
+) -> float:
+    step = traced_step(tx, shapes, given.in_place).lower().compile()
     params = mup.initialize(jax.random.key(0), shapes, layout=speed.LAYOUT)
     grads = jax.device_put(speed.gradients(params), jax.tree.map(lambda x: x.sharding, shapes))
     state, times = jax.jit(tx.init, out_shardings=mup.state_shardings(tx, params))(params), []
-    for _ in range(repeats + 1):
+    for _ in range(given.repeats + 1):
         start = time.perf_counter()
-        params, state = jax.block_until_ready(step(grads, state, params))
+        found = jax.block_until_ready(step(grads, state, params))
         times.append(time.perf_counter() - start)
+        params, state = found[::-1] if given.in_place else found
     return float(np.median(times[1:]))
 
 
-def row(tx: optax.GradientTransformation, shapes: Any, devices: int) -> dict[str, float]:
-    traced = traced_step(tx, under_fsdp(shapes, cards(devices)))
+def row(
+    tx: optax.GradientTransformation, shapes: Any, given: argparse.Namespace
+) -> dict[str, float]:
+    traced = traced_step(tx, under_fsdp(shapes, cards(given.devices)), given.in_place)
     compiled = traced.lower().compile()
     found = hlo.count(compiled.as_text())
     on_tpu = flops.products(traced.jaxpr, "tpu")
@@ -129,10 +139,10 @@ def compare(shapes: Any, scanned: bool, given: argparse.Namespace) -> str:
     rows = {}
     for name, tx in speed.optimizers(scanned).items():
         if re.search(given.only, name):
-            rows[name] = row(tx, shapes, given.devices)
+            rows[name] = row(tx, shapes, given)
             if given.repeats:
                 here = under_fsdp(shapes, jax.devices()[: given.devices])
-                rows[name]["measured ms"] = 1e3 * measured_seconds(tx, here, given.repeats)
+                rows[name]["measured ms"] = 1e3 * measured_seconds(tx, here, given)
     if not rows:
         sys.exit(f"--only matches none of {', '.join(speed.optimizers(scanned))}.")
     for own, kind in itertools.product(rows.values(), ("modelled", "measured")):
@@ -154,6 +164,7 @@ def main() -> None:
     parser.add_argument(
         "--repeats", type=int, help="timed steps; 20 on enough accelerators, else 0"
     )
+    parser.add_argument("--in-place", action="store_true", help="each buffer keeps its own role")
     given = parser.parse_args()
     if given.devices < 1 or given.devices % min(given.devices, _CARDS_IN_A_NODE):
         parser.error(f"--devices must be from 1 to {_CARDS_IN_A_NODE}, or a multiple of that")

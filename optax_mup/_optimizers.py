@@ -5,7 +5,6 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_mup import _checks
@@ -41,28 +40,6 @@ def _adam(b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, mu_dtype: DTypeLike | No
     return optax.scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
 
 
-def _momenta(state: Any) -> Any:
-    return state.inner_states["momentum"].inner_state.trace
-
-
-def _with_momenta(state: Any, momenta: Any) -> Any:
-    own = optax.MaskedState(optax.TraceState(momenta))
-    return state._replace(inner_states={**state.inner_states, "momentum": own})
-
-
-def _in_one_pass(updates: Any, momenta: Any) -> tuple[Any, Any]:
-    """Has each update written together with its new momentum.
-
-    Otherwise XLA on a GPU (JAX 0.10) recomputes the update from the old momentum in each kernel
-    that reads it, and must copy the old momentum before overwriting it.
-    """
-    steps, kept = flatten(updates), flatten(momenta)
-    both = {p: lax.optimization_barrier((steps.arrays[p], x)) for p, x in kept.arrays.items()}
-    return tuple(
-        flat.replace({p: x[i] for p, x in both.items()}) for i, flat in enumerate((steps, kept))
-    )
-
-
 def _average(transforms: dict[Any, Any], adam: Selector, layout: Layout) -> Link:
     """Momentum or Adam's moments for each leaf, and no state for frozen ones."""
 
@@ -78,13 +55,13 @@ def _average(transforms: dict[Any, Any], adam: Selector, layout: Layout) -> Link
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
-        if "momentum" not in transforms:
-            return average.update(updates, state, params, **extra)
-        count = state.inner_states["adam"].inner_state.count
-        momenta = drop_idle(_momenta(state), updates, resolve(flatten(updates), layout), count)
-        updates, state = average.update(updates, _with_momenta(state, momenta), params, **extra)
-        updates, momenta = _in_one_pass(updates, _momenta(state))
-        return updates, _with_momenta(state, momenta)
+        if "momentum" in transforms:
+            inner = state.inner_states
+            old, count = inner["momentum"].inner_state.trace, inner["adam"].inner_state.count
+            new = drop_idle(old, updates, resolve(flatten(updates), layout), count)
+            momentum = optax.MaskedState(optax.TraceState(new))
+            state = state._replace(inner_states={**inner, "momentum": momentum})
+        return average.update(updates, state, params, **extra)
 
     return Link(average.init, update)
 

@@ -30,9 +30,12 @@ def large_products(program, platform):
 
 @pytest.mark.parametrize(("platform", "kind"), [("tpu", "bf16"), ("cuda", "f16"), ("cpu", "f32")])
 def test_the_storage_type_is_chosen_at_lowering(platform, kind):
-    program = traced(mup.sso)
-    assert large_products(program, platform) == {(kind, kind)}
-    assert "stablehlo.while" not in program.lower(lowering_platforms=("cuda",)).as_text()
+    assert large_products(traced(mup.sso), platform) == {(kind, kind)}
+
+
+def test_no_loop_of_sso_ends_on_the_data():
+    """Such a loop makes a GPU wait for the host. Those of a fixed length are scans."""
+    assert "while[" not in str(traced(mup.sso).jaxpr)
 
 
 @pytest.mark.parametrize(("ns_dtype", "kind"), [("bfloat16", "bf16"), ("float32", "f32")])

@@ -77,7 +77,7 @@ def _in_chunks(function: Callable[[Fields], Fields], batch: Fields, cpu: bool) -
         # Where the size does not divide the count, the last chunk overlaps the one before it.
         start = jnp.minimum(i * size, count - size)
         found = on_chunk(take(batch | {name: results[name] for name in reused}, start))
-        if count % size:
+        if reused and count % size:
             new = start + jnp.arange(size, dtype=start.dtype) >= i * size
             found = jax.vmap(lambda new, *both: jax.tree.map(lambda *x: jnp.where(new, *x), *both))(
                 new, found, take(results, start)
