@@ -16,9 +16,10 @@ import numpy as np
 import optax
 
 import optax_mup as mup
-from optax_mup._lab import data, learner, rules
 from optax_mup._lab.config import Config
-from optax_mup._lab.corpus import Corpus
+from optax_mup._lab.data import text
+from optax_mup._lab.data.corpus import Corpus
+from optax_mup._lab.train import learner, rules
 
 CONFIG = Config(steps=400)
 WORDS = 8192
@@ -81,7 +82,7 @@ def validation_loss(corpus: Corpus, run: Run) -> float:
 
 
 def main(tokens: str = "bytes", *runs: str) -> None:
-    corpus = data.load(None, CONFIG.context)
+    corpus = text.load(None, CONFIG.context)
     corpus = as_words(corpus) if tokens == "words" else corpus
     for changes in runs or ["seed=0"]:
         pairs = (change.split("=") for change in changes.split(","))

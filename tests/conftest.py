@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import optax_mup as mup
-from optax_mup._lab.paths import by_path
+from optax_mup._lab.train.paths import by_path
 from tests import emulation
 from tests import references as ref
 from tests.helpers import RealTask

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 
 import optax_mup as mup
-from optax_mup._lab import data, learner
 from optax_mup._lab.config import Config
+from optax_mup._lab.data import text
+from optax_mup._lab.train import learner
 
 SMALL = Config(width=64, layers=1, head_size=16, batch_size=8, context=32)
 
@@ -43,7 +44,7 @@ class RealTask:
     """A transformer on the standard library's source."""
 
     def __init__(self, config=SMALL):
-        self.config, self.corpus = config, data.load(None, config.context)
+        self.config, self.corpus = config, text.load(None, config.context)
         graph, self.blank = learner.blank_model(config, self.corpus.vocabulary)
         # Compiled ahead of time, so that it outlives the cache clearing of the rounding fixture.
         both = jax.jit(jax.value_and_grad(functools.partial(learner.loss, graph)))

@@ -14,7 +14,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import optax_mup as mup
-from optax_mup._lab.paths import by_path
+from optax_mup._lab.train.paths import by_path
 from tests import references as ref
 from tests.helpers import stepper
 

@@ -7,9 +7,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import pydantic
 
-from optax_mup._lab import plan, settings
+from optax_mup._lab import settings
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
+from optax_mup._lab.experiments import plan
 
 # Each command's purpose, and the keys of the grid that it reads.
 _COMMANDS: dict[str, tuple[str, dict[str, str]]] = {
@@ -100,12 +101,12 @@ def _flags(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _train(path: Path | None, flags: dict[str, Any], resume: str | None) -> None:
     if resume is not None:
-        from optax_mup._lab.resume import config_of
+        from optax_mup._lab.train.resume import config_of
 
         config = config_of(resume, path, flags)
     else:
         config = settings.load(path, flags)
-    from optax_mup._lab.train import train
+    from optax_mup._lab.train.run import train
 
     train(config, resume is not None)
 
@@ -117,7 +118,7 @@ def _experiment(command: str, paths: Sequence[Path], flags: dict[str, Any]) -> N
     name = paths[0].stem if len(paths) == 1 else "+".join(sorted(v.slug for v in variants))
     name = variants[0].slug if name == "config" else name[:100]
     out = Path(variants[0].config.out or Path("runs", f"{command}-{name}")).expanduser()
-    from optax_mup._lab import compare, coordinates, sweep
+    from optax_mup._lab.experiments import compare, coordinates, sweep
 
     if command == "coord-check":
         coordinates.check(variants[0], flags.get("steps"), out)

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import optax_mup as mup
-from optax_mup._lab import data
+from optax_mup._lab.data import text
 
 HEADS = {f"{name}/kernel": mup.Rule(split_out="heads") for name in ("query", "key", "value")}
 
@@ -54,7 +54,7 @@ def loss(model, params, tokens):
 
 @functools.cache
 def corpus():
-    return data.load(None, 32)
+    return text.load(None, 32)
 
 
 @functools.cache

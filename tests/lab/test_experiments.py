@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from optax_mup._lab import entry, learner, loop, plan, sweep
+from optax_mup._lab import entry
+from optax_mup._lab.experiments import plan, sweep
+from optax_mup._lab.train import learner, loop
 
 EXPERIMENTS = sorted(Path(__file__).parents[2].glob("configs/experiments/*.toml"))
 TINY = """

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from optax_mup._lab import entry, folder
+from optax_mup._lab import entry
+from optax_mup._lab.train import folder
 from tests.lab.test_resume import saved
 from tests.lab.test_train import metrics
 

@@ -6,8 +6,10 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from optax_mup._lab import config, data, entry, loop, settings
-from optax_mup._lab.corpus import Corpus
+from optax_mup._lab import config, entry, settings
+from optax_mup._lab.data import text
+from optax_mup._lab.data.corpus import Corpus
+from optax_mup._lab.train import loop
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*.toml"))
 TEXT = "Größe und Maß\n" * 100
@@ -108,7 +110,7 @@ def test_files_saved_on_windows_read_as_clean_ones(tmp_path):
 
     loaded = settings.load(saved("c.toml", "steps = 7\nradius = 3\n"), {"steps": 9})
     assert (loaded.steps, loaded.radius) == (9, 3.0)
-    assert data.load(str(saved("d.txt", TEXT)), 8).tokens.tobytes() == TEXT.encode()
+    assert text.load(str(saved("d.txt", TEXT)), 8).tokens.tobytes() == TEXT.encode()
 
 
 def test_a_folder_gives_its_visible_text_in_order(tmp_path):
@@ -117,7 +119,7 @@ def test_a_folder_gives_its_visible_text_in_order(tmp_path):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    corpus = data.load(str(tmp_path), 8)
+    corpus = text.load(str(tmp_path), 8)
     assert corpus.tokens.tobytes() == b"1" * 90 + b"2" * 90
     assert corpus.skipped == (tmp_path / "d.png",)
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from optax_mup._lab import learner, placement, rules
 from optax_mup._lab.config import Config
-from optax_mup._lab.model import Mixture, Signals, Transformer
-from optax_mup._lab.paths import by_path
+from optax_mup._lab.train import learner, placement, rules
+from optax_mup._lab.train.model import Mixture, Signals, Transformer
+from optax_mup._lab.train.paths import by_path
 
 TINY = {"width": 16, "head_size": 8, "context": 8, "batch_size": 4}
 TOKENS = np.random.default_rng(0).integers(32, size=(4, 9), dtype=np.int32)

@@ -11,7 +11,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from optax_mup._lab import checkpoints, entry, folder, learner, settings
+from optax_mup._lab import entry, settings
+from optax_mup._lab.train import checkpoints, folder, learner
 from tests.lab.test_train import TINY, metrics
 
 # The seconds that a record holds differ from run to run.

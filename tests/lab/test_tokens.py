@@ -3,7 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from optax_mup._lab import entry, token_files
+from optax_mup._lab import entry
+from optax_mup._lab.data import token_files
 from tests.lab.test_train import TINY, metrics
 
 

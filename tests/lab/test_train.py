@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from optax_mup._lab import entry, learner, rules, settings
-from optax_mup._lab.paths import by_path
+from optax_mup._lab import entry, settings
+from optax_mup._lab.train import learner, rules
+from optax_mup._lab.train.paths import by_path
 from tests.lab.test_input import CONFIGS
 
 TINY = "--width 16 --head-size 8 --layers 1 --context 16 --batch-size 8 --log-every 10"

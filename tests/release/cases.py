@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 import optax_mup as mup
-from optax_mup._lab import learner, rules
 from optax_mup._lab.config import Config
+from optax_mup._lab.train import learner, rules
 from tests import references as ref
 from tests.helpers import stepper
 from tests.layout.reading import specs

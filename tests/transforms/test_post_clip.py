@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import optax_mup as mup
-from optax_mup._lab.paths import by_path
+from optax_mup._lab.train.paths import by_path
 from tests import references as ref
 from tests.helpers import step_each, step_once, stepper, update_once
 

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 
 import optax_mup as mup
-from optax_mup._lab.paths import by_path
+from optax_mup._lab.train.paths import by_path
 from tests import references as ref
 
 RATE, RADIUS, STEPS = 0.05, 1.0, 150

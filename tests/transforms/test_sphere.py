@@ -7,7 +7,7 @@ import pytest
 
 import optax_mup as mup
 from optax_mup import _checks
-from optax_mup._lab.paths import by_path
+from optax_mup._lab.train.paths import by_path
 from optax_mup._linalg import routes
 from optax_mup._linalg.tangent import tangent_direction
 from tests import references as ref

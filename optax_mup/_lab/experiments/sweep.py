@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.experiment import Experiment
-from optax_mup._lab.plan import Variant
+from optax_mup._lab.experiments.experiment import Experiment
+from optax_mup._lab.experiments.plan import Variant
 from optax_mup._tables import literal, table
 
 _RATE_FACTORS = (0.25, 0.5, 1, 2, 4)

@@ -11,7 +11,7 @@ from optax.contrib import MuonDimensionNumbers
 
 import optax_mup as mup
 from optax_mup._lab.config import Config
-from optax_mup._lab.paths import module_of
+from optax_mup._lab.train.paths import module_of
 
 _HIDDEN = "blocks/*/kernel"
 # The library's own, so that the baselines differ from it in method and not in memory.

@@ -7,7 +7,7 @@ from typing import Any
 from optax_mup._lab import settings
 from optax_mup._lab.config import FREE_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.folder import read_run, resolved
+from optax_mup._lab.train.folder import read_run, resolved
 
 
 def _require_same(path: Path, given: Mapping[str, Any], checksum: int | None = None) -> None:

@@ -7,7 +7,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.paths import by_path
+from optax_mup._lab.train.paths import by_path
 
 
 class Checkpoints:

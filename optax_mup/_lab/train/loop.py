@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from optax_mup._lab import rules
-from optax_mup._lab.checkpoints import Checkpoints
 from optax_mup._lab.config import Config
-from optax_mup._lab.corpus import Corpus
+from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import Diverged
-from optax_mup._lab.folder import Log, Record
-from optax_mup._lab.learner import Learner
+from optax_mup._lab.train import rules
+from optax_mup._lab.train.checkpoints import Checkpoints
+from optax_mup._lab.train.folder import Log, Record
+from optax_mup._lab.train.learner import Learner
 
 # It is told of each step, with the record if one was made.
 Watcher = Callable[[int, Record | None], None]

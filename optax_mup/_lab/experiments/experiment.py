@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from optax_mup._lab import folder, loop, placement, terminal, train
+from optax_mup._lab import terminal
 from optax_mup._lab.config import Config
-from optax_mup._lab.corpus import Corpus
+from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import Diverged
-from optax_mup._lab.folder import Record
-from optax_mup._lab.plan import Variant
-from optax_mup._lab.resume import require_unchanged
+from optax_mup._lab.experiments.plan import Variant
+from optax_mup._lab.train import folder, loop, placement
+from optax_mup._lab.train import run as train
+from optax_mup._lab.train.folder import Record
+from optax_mup._lab.train.resume import require_unchanged
 
 _ENDED = ("finished", "diverged")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from optax_mup._lab.corpus import HELD_OUT_PARTS, Corpus
+from optax_mup._lab.data.corpus import HELD_OUT_PARTS, Corpus
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.folder import MARK
+from optax_mup._lab.train.folder import MARK
 
 MAX_BYTES = 2**31
 

@@ -13,7 +13,7 @@ from jax.experimental.multihost_utils import process_allgather
 from numpy.typing import ArrayLike
 
 from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
-from optax_mup._lab.corpus import Corpus
+from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import UserError
 
 # How long a network disk may take to show a new file to the other hosts.

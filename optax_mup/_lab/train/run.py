@@ -4,12 +4,15 @@ from pathlib import Path
 
 from rich.console import Console
 
-from optax_mup._lab import cluster, data, folder, loop, placement, rules, terminal, token_files
+from optax_mup._lab import terminal
 from optax_mup._lab.config import Config
-from optax_mup._lab.corpus import Corpus
+from optax_mup._lab.data import text as data
+from optax_mup._lab.data import token_files
+from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.folder import Log, Record, RunFolder
-from optax_mup._lab.resume import require_unchanged
+from optax_mup._lab.train import cluster, folder, loop, placement, rules
+from optax_mup._lab.train.folder import Log, Record, RunFolder
+from optax_mup._lab.train.resume import require_unchanged
 
 
 def load_corpus(config: Config) -> Corpus:

@@ -10,10 +10,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from optax_mup._lab.experiment import Experiment, Result
-from optax_mup._lab.folder import Record
-from optax_mup._lab.plan import Variant
-from optax_mup._lab.plots import is_hidden
+from optax_mup._lab.experiments.experiment import Experiment, Result
+from optax_mup._lab.experiments.plan import Variant
+from optax_mup._lab.train.folder import Record
+from optax_mup._lab.train.plots import is_hidden
 from optax_mup._tables import literal, table
 
 _SEEDS = 3

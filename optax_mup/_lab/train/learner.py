@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import optax_mup as mup
-from optax_mup._lab import placement, rules
 from optax_mup._lab.config import Config
-from optax_mup._lab.model import Signals, Transformer
+from optax_mup._lab.train import placement, rules
+from optax_mup._lab.train.model import Signals, Transformer
 
 # Compiling takes longer than a small run, so runs that differ only in these share their programs.
 _TRACED = ("learning_rate", "radius", "momentum")

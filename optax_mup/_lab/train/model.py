@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from optax_mup._lab.config import ACTIVE_EXPERTS, Config
-from optax_mup._lab.placement import by_sequence
+from optax_mup._lab.train.placement import by_sequence
 
 _ROTARY_BASE = 10_000.0
 # muP scales attention logits by Θ(1 / head size). The constant makes that the usual

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.paths import module_of
+from optax_mup._lab.train.paths import module_of
 
 _BATCH = PartitionSpec(("data", "fsdp"))
 # The last axes of each module's parameter. Gains, routers and stack axes are replicated.

@@ -13,9 +13,9 @@ import filelock
 import jax
 import tomli_w
 
-from optax_mup._lab import plots
 from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
+from optax_mup._lab.train import plots
 
 FORMAT = 1
 # Names the command that a folder belongs to.

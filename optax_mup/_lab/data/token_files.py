@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from optax_mup._lab.corpus import HELD_OUT_PARTS, Corpus
+from optax_mup._lab.data.corpus import HELD_OUT_PARTS, Corpus
 from optax_mup._lab.errors import UserError
 
 _WANTED = "Give `--tokens` a .bin file of uint16 tokens, or a folder with train.bin and val.bin."

@@ -1,0 +1,1 @@
+"""Commands that make many runs and set them side by side."""

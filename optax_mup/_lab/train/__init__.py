@@ -1,0 +1,1 @@
+"""One training run: its model, its loop and its folder."""
