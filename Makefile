@@ -3,7 +3,7 @@ VENV ?= .venv
 
 PLATFORM ?= cuda
 EXTRA ?= cuda12
-ACCURACY = tests/linalg tests/transforms
+ACCURACY = tests/linalg tests/rules
 
 .PHONY: train test notebooks lint h100 emulated gpu measure
 

@@ -9,8 +9,8 @@ import jax
 
 import optax_mup as mup
 from optax_mup._tables import table
-from tests.sharding import models
-from tests.sharding.counts import counts
+from tests.engine import models
+from tests.engine.counts import counts
 
 
 def main() -> None:

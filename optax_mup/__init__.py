@@ -1,19 +1,19 @@
 """Optax transformations that keep weights and updates at their muP spectral norm."""
 
-from optax_mup._arrays import mclip, msign
-from optax_mup._chain_check import check_chain
-from optax_mup._coord.check import coord_check
-from optax_mup._describe import describe
-from optax_mup._layout.rules import Layout, Rule
+from optax_mup._linalg.functions import mclip, msign
+from optax_mup._tools.chain_check import check_chain
+from optax_mup._tools.coord.check import coord_check
+from optax_mup._tools.describe import describe
+from optax_mup._spec.rules import Layout, Rule
 from optax_mup._optimizers import adamw, hyperball, muon, muon_sphere, sso
-from optax_mup._report import diagnostics, norm_report
-from optax_mup._state_shardings import state_shardings
-from optax_mup._transforms.post_clip import spectral_post_clip
-from optax_mup._transforms.pre_decay import spectral_pre_decay
-from optax_mup._transforms.renormalize import renormalize
-from optax_mup._transforms.sphere import spectral_sphere_retract
-from optax_mup._transforms.steps import scale_by_msign
-from optax_mup._weights import initialize, reparametrize
+from optax_mup._tools.report import diagnostics, norm_report
+from optax_mup._tools.state_shardings import state_shardings
+from optax_mup._rules.post_clip import spectral_post_clip
+from optax_mup._rules.pre_decay import spectral_pre_decay
+from optax_mup._rules.renormalize import renormalize
+from optax_mup._rules.sphere import spectral_sphere_retract
+from optax_mup._rules.steepest import scale_by_msign
+from optax_mup._tools.initialize import initialize, reparametrize
 
 __all__ = [
     "Layout",

@@ -9,21 +9,21 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._layout.leaf import DEFAULT_RADIUS, Leaf
-from optax_mup._layout.resolve import resolve
-from optax_mup._layout.rules import Layout, LayoutLike, as_layout
-from optax_mup._layout.trees import flatten
+from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
+from optax_mup._spec.resolve import resolve
+from optax_mup._spec.rules import Layout, LayoutLike, as_layout
+from optax_mup._trees import flatten
 from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.tangent import Solver
-from optax_mup._transforms.constraint import Link, Selector, every
-from optax_mup._transforms.idle import drop_idle
-from optax_mup._transforms.post_clip import post_clip
-from optax_mup._transforms.pre_decay import check_decay, pre_decay
-from optax_mup._transforms.renormalize import renormalize
-from optax_mup._transforms.shrinking import Shrinking
-from optax_mup._transforms.sphere import sphere
-from optax_mup._transforms.steps import scale_to_units
-from optax_mup._transforms.weight_decay import add_weight_decay
+from optax_mup._rules.constraint import Link, Selector, every
+from optax_mup._rules.momentum import drop_idle
+from optax_mup._rules.post_clip import post_clip
+from optax_mup._rules.pre_decay import check_decay, pre_decay
+from optax_mup._rules.renormalize import renormalize
+from optax_mup._rules.shrinking import Shrinking
+from optax_mup._rules.sphere import sphere
+from optax_mup._rules.steepest import scale_to_units
+from optax_mup._rules.weight_decay import add_weight_decay
 
 Others = Literal["adam", "steepest"]
 Constraint = Literal["post_clip", "pre_decay"]

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack
-from optax_mup._engine.rule import MATRICES, Fields, MatrixRule, model_matrix
+from optax_mup._engine.job import MATRICES, Fields, MatrixRule, model_matrix
 from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.routes import Route
 

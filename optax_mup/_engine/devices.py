@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from optax_mup._engine.rule import MATRICES, Fields, MatrixRule, model_matrix
+from optax_mup._engine.job import MATRICES, Fields, MatrixRule, model_matrix
 from optax_mup._engine.sharding import pin, sharded_like
-from optax_mup._layout.leaf import Leaf
+from optax_mup._spec.param import Leaf
 
 _ANY = PartitionSpec.UNCONSTRAINED
 

@@ -11,8 +11,8 @@ from jax.sharding import AbstractMesh
 
 from optax_mup._engine import batches, devices, pieces, pools, sharding
 from optax_mup._engine.devices import Stack
-from optax_mup._engine.rule import MATRICES, Fields, is_number, model_matrix
-from optax_mup._layout.leaf import Leaf
+from optax_mup._engine.job import MATRICES, Fields, is_number, model_matrix
+from optax_mup._spec.param import Leaf
 from optax_mup._linalg import products, routes
 from optax_mup._linalg.routes import Route
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_mup._engine.rule import MATRICES, Fields
-from optax_mup._layout.leaf import Leaf
+from optax_mup._engine.job import MATRICES, Fields
+from optax_mup._spec.param import Leaf
 
 _OTHER_SIDE = {"u": "v", "v": "u"}
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack, StackAxis
-from optax_mup._engine.rule import MATRICES, Fields, model_matrix
+from optax_mup._engine.job import MATRICES, Fields, model_matrix
 from optax_mup._engine.sharding import sharded_like
 
 

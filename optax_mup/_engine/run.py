@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh
 from optax_mup._engine import sharding
 from optax_mup._engine.devices import Stack, stack_axes
 from optax_mup._engine.group import run_group
-from optax_mup._engine.rule import MATRICES, Fields, Job, model_matrix
+from optax_mup._engine.job import MATRICES, Fields, Job, model_matrix
 from optax_mup._linalg import products
 
 # The bytes of one field's matrices that a device holds in stacks at a time.

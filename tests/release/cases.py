@@ -17,7 +17,7 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.train import learner, rules
 from tests import references as ref
 from tests.helpers import stepper
-from tests.layout.reading import specs
+from tests.spec.reading import specs
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 RATE, STEPS = 0.1, 3

@@ -1,4 +1,4 @@
-"""Programs and checkpoints of the release keep working. `tests/layout` pins its readings."""
+"""Programs and checkpoints of the release keep working. `tests/spec` pins its readings."""
 
 import json
 
@@ -67,5 +67,5 @@ def test_a_saved_state_restores_and_gives_the_same_next_step(name):
 def test_every_pinned_reading_still_has_its_test():
     for name in json.loads((cases.FORMAT_1 / "readings.json").read_text(encoding="utf-8")):
         file, test = name.partition("[")[0].split("::")
-        source = (cases.FORMAT_1.parents[1] / "layout" / file).read_text(encoding="utf-8")
+        source = (cases.FORMAT_1.parents[1] / "spec" / file).read_text(encoding="utf-8")
         assert f"def {test}(" in source

@@ -1,0 +1,105 @@
+"""Post clip: `W ← mclip(W + ΔW; radius × unit)`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from optax_mup import _checks
+from optax_mup._checks import Radius
+from optax_mup._engine.job import Fields
+from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
+from optax_mup._spec.rules import Layout, LayoutLike, as_layout
+from optax_mup._linalg import blocks, clip
+from optax_mup._linalg.routes import Route
+from optax_mup._linalg.top import Estimator
+from optax_mup._rules import shrinking
+from optax_mup._rules.constraint import Link, Selector, constraint, every, radius_bound
+from optax_mup._rules.shrinking import Method, Shrinking
+
+
+def _clip_matrix(
+    how: Shrinking,
+    route: Route,
+    weight: Array,
+    update: Array,
+    bound: Array,
+    v: Array,
+    seed: Array,
+    **_: Array,
+) -> Fields:
+    removed, top = clip.clip_step(
+        route, weight + update, bound, how.warm(v), seed, how.method, how.estimator, how.ns_steps
+    )
+    found = how.found(top)
+    return found | {"update": update - removed, "norm": jnp.minimum(found["norm"], bound)}
+
+
+def clip_blocks(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
+    moved = weight + update
+    norm = jnp.minimum(blocks.norm(moved), bound)
+    return {"update": update - blocks.above(moved, bound), "norm": norm}
+
+
+def _clip_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
+    moved = weight + update
+    norm = blocks.rms(moved)
+    return {"update": update - clip.excess(norm, bound) * moved, "norm": jnp.minimum(norm, bound)}
+
+
+def post_clip(radius: Radius, how: Shrinking, layout: Layout, applies: Selector = every) -> Link:
+    _checks.radius(radius)
+
+    def numbers(leaf: Leaf, state: Fields, _: Array) -> dict[str, Any]:
+        return {"bound": radius_bound(radius, leaf, state, how.rms)}
+
+    rule = how.rule(_clip_matrix, clip_blocks, _clip_rms)
+    return constraint(
+        "spectral_post_clip",
+        how.state_type,
+        layout,
+        rule,
+        numbers,
+        applies,
+        how.k,
+        ns_dtype=how.ns_dtype,
+    )
+
+
+def spectral_post_clip(
+    radius: Radius = DEFAULT_RADIUS,
+    *,
+    method: Method = "matmul",
+    k: int | None = None,
+    estimator: Estimator = "krylov",
+    ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
+    layout: LayoutLike = None,
+) -> Link:
+    """Clips each parameter's singular values at `radius` units, after its step.
+
+    It goes last in a chain, after `optax.scale_by_learning_rate`, and needs `params`. A step that
+    stays inside the bound passes unchanged.
+
+    Args:
+      radius: the bound in units, or "initial" for each parameter's norm at `init`.
+      method: "matmul" and "svd" keep the bound. "rms" keeps it in the RMS norm only. "top_k",
+        "top_1_repeated" and "two_msign" promise nothing: a Muon step raises every singular value
+        at once, and the two-msign identity is only as exact as its msigns.
+      k: how many singular values the top-k forms clip. None is 1.
+      estimator: "krylov" or "power", the warm-started search for the top singular vectors.
+      ns_steps: Newton-Schulz steps of "two_msign". None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`.
+      layout: a `Layout`, or a dict of `Rule`s by path pattern.
+
+    Example:
+      >>> import jax.numpy as jnp, optax_mup as mup
+      >>> params, link = {"w": jnp.eye(2)}, mup.spectral_post_clip(2.0)
+      >>> step = {"w": jnp.diag(jnp.array([4.0, 0.5]))}
+      >>> updates, _ = link.update(step, link.init(params), params)
+      >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
+      [2.  1.5]
+    """
+    how = shrinking.checked(method, k, estimator, ns_steps, ns_dtype)
+    return post_clip(radius, how, as_layout(layout))

@@ -1,0 +1,160 @@
+"""Pre decay: `W ← mclip(W; (1 − ηλ)‖W‖₂) + ΔW`."""
+
+from numbers import Real
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from optax_mup import _checks
+from optax_mup._engine.pieces import per_piece
+from optax_mup._engine.job import Fields
+from optax_mup._spec.param import Leaf
+from optax_mup._spec.rules import Layout, LayoutLike, as_layout
+from optax_mup._linalg import blocks, products, shrink
+from optax_mup._linalg.routes import Route
+from optax_mup._linalg.top import Estimator
+from optax_mup._rules import norms
+from optax_mup._rules import shrinking
+from optax_mup._rules.constraint import Link, Selector, at, constraint, every, radius_bound
+from optax_mup._rules.shrinking import Method, Shrinking
+
+
+def _decayed(update: Array, found: Fields, bound: Array, least_bound: Array, **_: Array) -> Fields:
+    """From any step on, no norm passes the larger of its value then and `step / λ`."""
+    return found | {
+        "update": update,
+        "bound": jnp.fmax(least_bound, jnp.fmin(bound, found["norm"])),
+    }
+
+
+def _decay_matrix(
+    how: Shrinking,
+    route: Route,
+    weight: Array,
+    update: Array,
+    fraction: Array,
+    v: Array,
+    seed: Array,
+    **rest: Array,
+) -> Fields:
+    removed, top = shrink.shrink(
+        route,
+        weight,
+        lambda _: fraction,
+        how.warm(v),
+        seed,
+        how.method,
+        how.estimator,
+        how.ns_steps,
+    )
+    return _decayed(update - removed, how.found(top), **rest)
+
+
+def _decay_blocks(weight: Array, update: Array, fraction: Array, **rest: Array) -> Fields:
+    removed = blocks.top_fraction(weight, fraction)
+    return _decayed(update - removed, {"norm": blocks.norm(weight)}, **rest)
+
+
+def _decay_rms(weight: Array, update: Array, fraction: Array, **rest: Array) -> Fields:
+    return _decayed(update - fraction * weight, {"norm": blocks.rms(weight)}, **rest)
+
+
+def check_decay(learning_rate: optax.ScalarOrSchedule, weight_decay: Any) -> None:
+    rate = _checks.rate("learning_rate", learning_rate)
+    decay = _checks.rate("weight_decay", weight_decay)
+    if rate is not None and decay is not None and rate * decay >= 1:
+        raise ValueError(
+            f"`learning_rate` × `weight_decay` is {rate:g} × {decay:g} = {rate * decay:g}, which "
+            "would erase the weights at every step. Lower either one (the radius is "
+            "1 / `weight_decay`) until the product is below 1."
+        )
+
+
+def pre_decay(
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule | Literal["initial"],
+    how: Shrinking,
+    layout: Layout,
+    applies: Selector = every,
+) -> Link:
+    """With "initial", each parameter decays at the rate that makes its first norm the bound."""
+    check_decay(learning_rate, 0.0 if isinstance(weight_decay, str) else weight_decay)
+
+    def numbers(leaf: Leaf, state: Fields, count: Array) -> dict[str, Any]:
+        dtype = state["norm"].dtype
+        # The step at learning rate 1, in the norm that is bounded.
+        growth = per_piece(leaf, "step") / per_piece(leaf, "unit") * norms.unit(leaf, how.rms)
+        growth = jnp.asarray(growth / leaf.lr_multiplier, dtype)
+        if isinstance(leaf.radius, float):
+            check_decay(learning_rate, leaf.lr_multiplier / leaf.radius)
+            decay = jnp.asarray(1 / leaf.radius, dtype)
+        elif leaf.radius == "initial" or isinstance(weight_decay, str):
+            decay = growth / radius_bound("initial", leaf, state, how.rms)
+        else:
+            decay = jnp.asarray(at(weight_decay, count), dtype)
+        earlier = state.get("bound", 0)
+        earlier = jnp.where(earlier == 0, state["norm"], earlier)
+        balance = products.divide(growth, decay)
+        bound = jnp.where(decay == 0, 0, jnp.maximum(earlier, balance))
+        # A fixed decay promises max(‖W₀‖, step / λ) for good. One that may rise lets the bound
+        # follow the norm down, or else the first step of a warm-up would set it.
+        least = bound if isinstance(weight_decay, Real | str) else balance
+        rate = jnp.asarray(at(learning_rate, count), dtype) * leaf.lr_multiplier
+        return {"bound": bound, "least_bound": least, "fraction": jnp.clip(rate * decay, 0, 1)}
+
+    rule = how.rule(_decay_matrix, _decay_blocks, _decay_rms)
+    name = "spectral_pre_decay"
+    return constraint(
+        name,
+        how.state_type,
+        layout,
+        rule,
+        numbers,
+        applies,
+        how.k,
+        learning_rate=learning_rate,
+        ns_dtype=how.ns_dtype,
+    )
+
+
+def spectral_pre_decay(
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule,
+    *,
+    method: Method = "matmul",
+    k: int | None = None,
+    estimator: Estimator = "krylov",
+    ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
+    layout: LayoutLike = None,
+) -> Link:
+    """Lowers each parameter's largest singular values by the fraction `ηλ`, before its step.
+
+    With steps of at most `η` units, as from `scale_by_msign`, no norm passes `1 / λ` units or its
+    initial value, whichever is larger. Ordinary weight decay promises the same, but shrinks the
+    whole spectrum. Unlike Optax's decay, this link goes last, after `optax.scale_by_learning_rate`.
+
+    Args:
+      learning_rate: η, the same number or schedule that scales the step.
+      weight_decay: λ, a number or schedule. `ηλ` must be below 1.
+      method: "matmul" and "svd" keep the bound. "rms" is ordinary weight decay. "top_k",
+        "top_1_repeated" and "two_msign" promise nothing.
+      k: how many singular values the top-k forms decay. None is 1.
+      estimator: "krylov" or "power", the warm-started search for the top singular vectors.
+      ns_steps: Newton-Schulz steps of "two_msign". None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`.
+      layout: a `Layout`, or a dict of `Rule`s by path pattern.
+
+    Example:
+      >>> import jax.numpy as jnp, optax_mup as mup
+      >>> params, link = {"w": jnp.diag(jnp.array([2.0, 1.0]))}, mup.spectral_pre_decay(0.1, 0.5)
+      >>> updates, _ = link.update({"w": jnp.zeros((2, 2))}, link.init(params), params)
+      >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
+      [1.9 1. ]
+    """
+    _checks.rate("weight_decay", weight_decay)
+    how = shrinking.checked(method, k, estimator, ns_steps, ns_dtype)
+    return pre_decay(learning_rate, weight_decay, how, as_layout(layout))

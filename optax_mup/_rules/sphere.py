@@ -1,0 +1,128 @@
+"""The Spectral Sphere Optimizer's step: steepest descent along the sphere, then back onto it."""
+
+from typing import Any, get_args
+
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from optax_mup import _checks
+from optax_mup._checks import Radius
+from optax_mup._engine.pieces import per_piece
+from optax_mup._engine.job import SOLVER_PADDING, Fields, Job, MatrixRule
+from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
+from optax_mup._spec.rules import Layout, LayoutLike, as_layout
+from optax_mup._linalg import blocks
+from optax_mup._linalg.msign import DEFAULT_STEPS
+from optax_mup._linalg.routes import Route
+from optax_mup._linalg.tangent import Solver, tangent_direction
+from optax_mup._linalg.top import Estimator
+from optax_mup._rules.constraint import Link, at, constraint, radius_bound
+from optax_mup._rules.post_clip import clip_blocks
+from optax_mup._rules.renormalize import retract
+from optax_mup._rules.states import SphereState
+from optax_mup._rules.steepest import steepest_job
+
+
+def _step_matrix(
+    solver: Solver,
+    ns_steps: int,
+    estimator: Estimator,
+    route: Route,
+    weight: Array,
+    update: Array,
+    length: Array,
+    u: Array,
+    v: Array,
+    multiplier: Array,
+    **rest: Array,
+) -> Fields:
+    # The input is −M, already downhill. Solving with −Θ too gives the paper's multiplier and h.
+    tangent = tangent_direction(route, update, -u, v, multiplier, solver, ns_steps)
+    landed = retract(estimator, route, weight, length * tangent.direction, v=v, **rest)
+    return landed | {"multiplier": tangent.multiplier, "residual": tangent.residual}
+
+
+def _step_blocks(weight: Array, update: Array, length: Array, bound: Array, **_: Array) -> Fields:
+    return clip_blocks(weight, length * blocks.sign(update), bound)
+
+
+def sphere(
+    learning_rate: optax.ScalarOrSchedule,
+    radius: Radius,
+    solver: Solver,
+    estimator: Estimator,
+    ns_steps: int | None,
+    ns_dtype: DTypeLike | None,
+    layout: Layout,
+    others_stepped: bool,
+) -> Link:
+    """With `others_stepped`, updates off the sphere are finished steps that need at most a clip."""
+    _checks.rate("learning_rate", learning_rate)
+    _checks.radius(radius)
+    _checks.choice("solver", solver, get_args(Solver))
+    _checks.choice("estimator", estimator, get_args(Estimator))
+    steps = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS)
+    hidden = MatrixRule(
+        _step_matrix, (solver, steps, estimator), padding=SOLVER_PADDING, scale_free=True
+    )
+    others = MatrixRule(clip_blocks if others_stepped else _step_blocks)
+
+    def numbers(leaf: Leaf, state: Fields, count: Array) -> dict[str, Any]:
+        length = at(learning_rate, count) * per_piece(leaf, "step").astype(state["norm"].dtype)
+        return {"bound": radius_bound(radius, leaf, state, rms=False), "length": length}
+
+    def rule(leaf: Leaf) -> MatrixRule:
+        return hidden if leaf.hidden else others
+
+    def free(leaf: Leaf, update: Array, count: Array) -> Job:
+        return steepest_job(leaf, update, at(learning_rate, count), steps)
+
+    return constraint(
+        "spectral_sphere_retract",
+        SphereState,
+        layout,
+        rule,
+        numbers,
+        free=None if others_stepped else free,
+        learning_rate=learning_rate,
+        ns_dtype=_checks.ns_dtype(ns_dtype),
+    )
+
+
+def spectral_sphere_retract(
+    learning_rate: optax.ScalarOrSchedule,
+    radius: Radius = DEFAULT_RADIUS,
+    *,
+    solver: Solver = "subspace",
+    estimator: Estimator = "krylov",
+    ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
+    layout: LayoutLike = None,
+) -> Link:
+    """Steps each hidden matrix along the sphere `‖W‖₂ = radius × unit`, then rescales it onto it.
+
+    Other roles take their own steepest step and are clipped. The link goes last, after momentum and
+    `optax.scale_by_learning_rate`. It reads only its input's direction, and sets the length itself.
+
+    Args:
+      learning_rate: the step's spectral norm in units, whatever the radius.
+      radius: the norm in units, or "initial" for each parameter's norm at `init`.
+      solver: "subspace" finds the tangent direction with one full-size msign. "bisection" is the
+        paper's search, with about ten. "none" is MuonSphere, whose step is not tangent.
+      estimator: "krylov" or "power", the warm-started search for the top singular vectors.
+      ns_steps: Newton-Schulz steps of each msign. None is 5.
+      ns_dtype: the storage type of the iterations, as for `msign`.
+      layout: a `Layout`, or a dict of `Rule`s by path pattern.
+
+    Example:
+      >>> import jax.numpy as jnp, optax, optax_mup as mup
+      >>> tx = optax.chain(optax.scale_by_learning_rate(0.1), mup.spectral_sphere_retract(0.1, 2.0))
+      >>> params = {"w": jnp.diag(jnp.array([2.0, 1.0]))}
+      >>> updates, _ = tx.update({"w": jnp.eye(2)}, tx.init(params), params)
+      >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
+      [2.  0.9]
+    """
+    return sphere(
+        learning_rate, radius, solver, estimator, ns_steps, ns_dtype, as_layout(layout), False
+    )

@@ -1,0 +1,56 @@
+"""The constraints' optimizer states. Checkpoints hold these fields, so they never change.
+
+Every field but `count` mirrors the parameters, with `optax.MaskedNode` for those left alone.
+`bound` and `norm` are absolute, with one number for each stacked slice and piece; a `bound` of 0
+means that none is in force. `u` and `v` are the in-side and out-side singular vectors of hidden
+matrices, and a scalar 0 for other roles.
+"""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from optax_mup._spec.param import Leaf
+
+
+class SpectralState(NamedTuple):
+    """Of the clip, the decay and renormalising, in each role's own norm."""
+
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    bound: Any
+    norm: Any
+    u: Any
+    v: Any
+
+
+class SphereState(NamedTuple):
+    """Of the sphere. `multiplier` is λ for the momentum at Frobenius norm 1; `residual` is h."""
+
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    bound: Any
+    norm: Any
+    u: Any
+    v: Any
+    multiplier: Any
+    residual: Any
+
+
+class RmsState(NamedTuple):
+    """Of the clip and the decay in the RMS norm."""
+
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    bound: Any
+    norm: Any
+
+
+class HiddenRmsState(RmsState):
+    """Of renormalising in the RMS norm, which leaves the other roles in their own."""
+
+    __slots__ = ()
+
+
+State = SpectralState | SphereState | RmsState
+
+
+def in_rms(state_type: type[State], leaf: Leaf) -> bool:
+    return state_type is RmsState or (state_type is HiddenRmsState and leaf.hidden)

@@ -1,0 +1,76 @@
+"""Shows how each parameter will be treated, and why."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from optax_mup._spec.param import Axes, Leaf
+from optax_mup._spec.resolve import headless_warning, resolve
+from optax_mup._spec.rules import LayoutLike, as_layout
+from optax_mup._trees import flatten
+from optax_mup._tables import Text, table
+
+_HEADER = ("parameter", "shape", "role", "in", "out", "stack", "fans", "unit", "why")
+
+_MODEL_DUTIES = """\
+For muP the model itself must do these, since no optimizer can:
+- Scale attention logits by 1 / head size. Flax's attention uses 1 / sqrt(head size).
+- If the head is tied to the embedding, scale the logits by 1 / width.
+- Do not multiply the embedding by sqrt(width).
+- For transfer over depth, scale each residual branch by 1 / layers."""
+
+_NO_HEAD = (
+    "There is no head: if the model has an output layer, it is treated as a hidden matrix. That is "
+    "valid muP, but it caps the outputs' RMS at the radius times that of the layer's input. For "
+    "logits, give it `mup.Rule(role='head')`, or pass `mup.Layout(other_width=...)`."
+)
+
+
+def _distinct(values: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(values))
+
+
+def _axes(axes: Axes) -> str:
+    return ",".join(map(str, axes)) or "-"
+
+
+def _row(leaf: Leaf) -> list[str]:
+    pieces = leaf.pieces
+    fans = _distinct(f"{piece.fan_in}->{piece.fan_out}" for piece in pieces)
+    settings = {
+        f"scale {leaf.scale:g}": leaf.scale != 1,
+        f"radius {leaf.radius}": leaf.radius is not None,
+        f"learning rate x {leaf.lr_multiplier:g}": leaf.lr_multiplier != 1,
+        f"{leaf.step_scaling} step": leaf.hidden and leaf.step_scaling != "mup",
+        "frozen": leaf.frozen,
+        "unconstrained": not leaf.constrained,
+    }
+    return [
+        leaf.path or "(the array)",
+        str(leaf.shape),
+        leaf.role,
+        *map(_axes, (leaf.in_axes, leaf.out_axes, leaf.stack_axes)),
+        fans if len(pieces) == 1 else f"{len(pieces)} pieces: {fans}",
+        _distinct(f"{piece.unit:.4g}" for piece in pieces),
+        "; ".join([leaf.reason, *(text for text, applies in settings.items() if applies)]),
+    ]
+
+
+def describe(params: Any, *, layout: LayoutLike = None) -> str:
+    """A table of each parameter's role, axes, fans and unit, with the reason for the choice.
+
+    It reads only shapes, so the result of `jax.eval_shape` will do. It ends with what the model
+    itself must do for muP.
+
+    Example:
+      >>> import jax.numpy as jnp, optax_mup as mup
+      >>> print(mup.describe({"up": {"kernel": jnp.zeros((8, 32))}}).split("\\n\\n")[0])
+      parameter  shape    role    in  out  stack  fans   unit  why
+      up/kernel  (8, 32)  hidden  0   1    -      8->32  2     a kernel with two axes
+    """
+    flat = flatten(params)
+    leaves = resolve(flat, as_layout(layout))
+    warning = headless_warning(flat, leaves)
+    roles = {leaf.role for leaf in leaves}
+    note = f"Warning: {warning}" if warning else "" if roles & {"head", "embedding"} else _NO_HEAD
+    parts = [table(_HEADER, list(map(_row, leaves))), note, _MODEL_DUTIES]
+    return Text("\n\n".join(filter(None, parts)))

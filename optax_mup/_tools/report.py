@@ -1,0 +1,169 @@
+"""Reads the constraints' states, and measures the weights against them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from optax_mup import _checks
+from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
+from optax_mup._spec.resolve import resolve
+from optax_mup._spec.rules import LayoutLike, as_layout
+from optax_mup._trees import flatten
+from optax_mup._tables import table
+from optax_mup._rules import norms
+from optax_mup._rules.states import State, in_rms
+
+
+class Diagnostics(NamedTuple):
+    """What a constraint knows of one parameter, with one number for each slice and piece."""
+
+    # The absolute bound in force, which is infinite if there is none.
+    bound: Array
+    # The solver's own estimate. For pre decay it is of the weights before the last step.
+    norm: Array
+    # The top singular vectors of a hidden matrix: `uᵀWv = σ₁`, with W as (in, out).
+    u: Array | None = None
+    v: Array | None = None
+    # SSO's multiplier λ, for the momentum at Frobenius norm 1, and what is left of `h`.
+    multiplier: Array | None = None
+    residual: Array | None = None
+
+
+def _constraints(opt_state: Any) -> Iterator[tuple[type[State], str, Diagnostics]]:
+    """Every constraint's entry for every parameter, in the order of the chain."""
+    if hasattr(opt_state, "opt_state"):  # An `nnx.Optimizer` or a `TrainState`.
+        opt_state = opt_state.opt_state
+    for state in jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State)):
+        if isinstance(state, State):
+            stored = {name: flatten(getattr(state, name)).arrays for name in state._fields[1:]}
+            for path in stored["bound"]:
+                row = {name: arrays[path] for name, arrays in stored.items()}
+                bound = jnp.where(row["bound"] == 0, jnp.inf, row["bound"])
+                if "u" in row and row["u"].ndim == 0:
+                    row = {"norm": row["norm"]}
+                yield type(state), path, Diagnostics(**row | {"bound": bound})
+
+
+def diagnostics(opt_state: Any) -> dict[str, Diagnostics]:
+    """The `bound`, `norm`, `u`, `v`, `multiplier` and `residual` of each constrained parameter.
+
+    It costs nothing and works under `jit`. It looks through any wrappers, and reports the last
+    constraint of a chain. `norm` is the solver's own estimate; `norm_report` measures afresh.
+    """
+    return {path: entry for _, path, entry in _constraints(opt_state)}
+
+
+class Row(NamedTuple):
+    """One parameter's freshly measured norm, with one number for each slice and piece."""
+
+    role: str
+    # "spectral", which is the role's own norm, or "rms".
+    measured_in: str
+    norm: np.ndarray
+    unit: np.ndarray
+    bound: np.ndarray
+    diagnostics: Diagnostics | None
+
+    @property
+    def ratio(self) -> float:
+        """The largest norm over its bound."""
+        return float(np.max(self.norm / self.bound))
+
+
+class NormReport(Mapping[str, Row]):
+    """`Row`s by path. It prints as a table."""
+
+    def __init__(self, rows: dict[str, Row]) -> None:
+        self._rows = rows
+
+    def __getitem__(self, path: str) -> Row:
+        return self._rows[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def worst(self) -> float:
+        """The largest ratio of any parameter, which is NaN if any is."""
+        return float(np.max([row.ratio for row in self.values()], initial=0))
+
+    def __repr__(self) -> str:
+        header = ("parameter", "role", "norm", "bound", "ratio", "estimate", "multiplier", "|h|")
+        lines = [[path, *_cells(row)] for path, row in self.items()]
+        return f"{table(header, lines)}\nworst ratio {self.worst:.4f}; norms and bounds in units"
+
+
+def _cells(row: Row) -> list[str]:
+    """Of the slice or piece that is furthest out, and the largest |h| of any."""
+    worst = np.argmax(row.norm / row.bound)
+
+    def cell(value: Any, unit: Any = 1) -> str:
+        return "-" if value is None else f"{np.ravel(value / unit)[worst]:.4g}"
+
+    solver = row.diagnostics or Diagnostics(None, None)  # pyright: ignore[reportArgumentType]
+    return [
+        row.role + (" (rms)" if row.measured_in == "rms" else ""),
+        cell(row.norm, row.unit),
+        cell(row.bound, row.unit),
+        f"{row.ratio:.4f}",
+        cell(solver.norm, row.unit),
+        cell(solver.multiplier),
+        "-" if solver.residual is None else f"{np.max(np.abs(solver.residual)):.1e}",
+    ]
+
+
+def norm_report(
+    params: Any,
+    opt_state: Any = None,
+    *,
+    radius: ArrayLike | None = None,
+    layout: LayoutLike = None,
+) -> NormReport:
+    """Measures every trained parameter afresh, and sets it against its bound.
+
+    The result prints as a table, has the largest ratio as `worst`, and maps each path to a row with
+    `role`, `norm`, `unit`, `bound`, `ratio` and `diagnostics`. Call it outside `jit`.
+
+    Args:
+      params: the parameters, or an NNX module.
+      opt_state: the optimizer's state, or an `nnx.Optimizer`. It gives the bounds in force.
+      radius: what to compare with where `opt_state` has no bound. None is the default radius if
+        there is no constraint at all, and otherwise no bound.
+      layout: the optimizer's layout.
+    """
+    if radius is not None:
+        _checks.positive("radius", radius)
+    flat = flatten(params)
+    leaves = [leaf for leaf in resolve(flat, as_layout(layout)) if leaf.trained]
+    entries = {path: (kind, entry) for kind, path, entry in _constraints(opt_state)}
+    if radius is None:
+        radius = math.inf if entries else DEFAULT_RADIUS
+
+    def rms(leaf: Leaf) -> bool:
+        return leaf.path in entries and in_rms(entries[leaf.path][0], leaf)
+
+    measured, rows = norms.measure(flat, leaves, rms), {}
+    for leaf in leaves:
+        norm, unit = np.asarray(measured[leaf.path]["norm"]), norms.unit(leaf, rms(leaf))
+        entry = jax.device_get(entries[leaf.path][1]) if leaf.path in entries else None
+        if entry is not None and entry.bound.shape != norm.shape:
+            raise ValueError(
+                f"The optimizer state cuts {leaf.path!r} into other pieces than this layout does. "
+                "Pass the optimizer's own `layout`."
+            )
+        own = leaf.radius if isinstance(leaf.radius, float) else radius
+        fallback = np.broadcast_to((own if leaf.constrained else math.inf) * unit, norm.shape)
+        bound = fallback if entry is None else np.asarray(entry.bound)
+        rows[leaf.path] = Row(
+            leaf.role, "rms" if rms(leaf) else "spectral", norm, unit, bound, entry
+        )
+    return NormReport(rows)

@@ -1,0 +1,109 @@
+"""What the compiled programs do on each device. Nothing here is run."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AbstractMesh
+
+import optax_mup as mup
+from optax_mup._engine import run
+from tests.engine import models
+from tests.engine.counts import counts
+from tests.engine.models import KINDS, LAYOUTS, RULES
+
+eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+
+
+def measured(mesh, layout, scanned, layers=48, tx=None):
+    tree = models.shapes(mesh, layout, layers, scanned)
+    compiled = models.compiled_update(tx or mup.sso(0.1, layout=RULES), tree)
+    models.assert_placed(compiled.output_shardings[0], models.shardings(tree), tree)
+    return counts(compiled)
+
+
+@functools.cache
+def total_flops(experts):
+    alone = models.mesh_of("auto", (1, 1))
+    return measured(alone, "experts" if experts else "replicated", scanned=True)["flops"]
+
+
+@eight_devices
+@pytest.mark.parametrize(("kind", "scanned"), [("auto", False), ("auto", True), ("explicit", True)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_work_is_repeated(kind, layout, scanned):
+    found = measured(models.mesh_of(kind), layout, scanned)
+    assert 0.9 <= 8 * found["flops"] / total_flops(layout == "experts") <= 1.15
+    # Three stacks. In each, two matrices go out and one comes back, and six small fields return.
+    assert 0 < found["collectives"] <= 3 * (3 * 2 + 6) * 2
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", KINDS)
+def test_collectives_grow_with_neither_leaves_nor_iterations(kind):
+    def collectives(layers, ns_steps):
+        tx = mup.muon(0.1, ns_steps=ns_steps, layout=RULES)
+        return measured(models.mesh_of(kind), "2d", False, layers, tx)["collectives"]
+
+    assert 0 < collectives(48, 10) == collectives(16, 5)
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+def test_every_link_lowers_for_accelerators(kind):
+    if kind == "explicit" and jax.__version_info__ < (0, 8):
+        pytest.skip("this JAX lowers nothing on an abstract mesh with Explicit axes")
+    mesh = AbstractMesh((32, 8), models.BOTH, (KINDS[kind or "auto"],) * 2)
+    tree = models.shapes(mesh, "2d", 24, scanned=True, width=2048, others=True)
+    if kind is None:
+        tree = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), tree)
+    tx = optax.chain(models.every_link(), mup.hyperball(0.1, layout=RULES))
+    traced = jax.jit(lambda p, g: tx.update(g, tx.init(p), p)).trace(tree, tree)
+    for platform in ("tpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert f"num_partitions = {256 if kind else 1} " in text
+        assert "dot_general" in text
+        assert "lapack" not in text
+
+
+def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
+    monkeypatch.setattr(run, "GROUP_BYTES", 2**20)
+    tx, alone = mup.muon(0.1, layout=RULES), models.mesh_of("auto", (1, 1))
+    tree = models.shapes(alone, "replicated", 120, width=128)
+    temporary = models.compiled_update(tx, tree).memory_analysis().temp_size_in_bytes
+    assert temporary < 8 * run.GROUP_BYTES < sum(x.size for x in jax.tree.leaves(tree))
+
+
+def test_a_bfloat16_momentum_halves_the_state():
+    tree = models.shapes(models.mesh_of("auto", (1, 1)), "replicated", 2, width=768)
+
+    def size(tree):
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    for mu_dtype, share in ((None, 1), (jax.numpy.bfloat16, 0.5)):
+        state = jax.eval_shape(mup.sso(0.1, mu_dtype=mu_dtype, layout=RULES).init, tree)
+        assert share < size(state) / size(tree) <= 1.02 * share
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", KINDS)
+def test_groups_repeat_no_work(kind, monkeypatch):
+    whole = total_flops(False)
+    monkeypatch.setattr(run, "GROUP_BYTES", 2**13)
+    assert 8 * measured(models.mesh_of(kind), "2d", scanned=False)["flops"] <= 1.15 * whole
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scanned", [False, True])
+def test_wide_and_tall_matrices_share_the_devices(kind, scanned):
+    """Four of each fill eight devices once. Apart, every device would work on one of each."""
+
+    def flops(mesh):
+        tree = models.shapes(mesh, "2d", 4, scanned)
+        for layer in [tree["layers"]] if scanned else tree["layers"]:
+            del layer["query"]
+        return counts(models.compiled_update(mup.muon(0.1, layout=RULES), tree))["flops"]
+
+    assert 8 * flops(models.mesh_of(kind)) == flops(models.mesh_of("auto", (1, 1)))
