@@ -1,22 +1,27 @@
 """Optax transformations that keep weights and updates at their muP spectral norm."""
 
 from optax_mup._linalg.functions import mclip, msign
-from optax_mup._tools.chain_check import check_chain
-from optax_mup._tools.coord.check import coord_check
-from optax_mup._tools.describe import describe
-from optax_mup._spec.rules import Layout, Rule
 from optax_mup._optimizers import adamw, hyperball, muon, muon_sphere, sso
-from optax_mup._tools.report import diagnostics, norm_report
-from optax_mup._tools.state_shardings import state_shardings
+from optax_mup._rules.per_matrix import per_matrix
 from optax_mup._rules.post_clip import spectral_post_clip
 from optax_mup._rules.pre_decay import spectral_pre_decay
 from optax_mup._rules.renormalize import renormalize
+from optax_mup._rules.reparametrize import reparametrize
 from optax_mup._rules.sphere import spectral_sphere_retract
 from optax_mup._rules.steepest import scale_by_msign
-from optax_mup._tools.initialize import initialize, reparametrize
+from optax_mup._spec import Layout, ParamSpec, Rule, resolve
+from optax_mup._tools.chain_check import check_chain
+from optax_mup._tools.coord.check import coord_check
+from optax_mup._tools.describe import describe
+from optax_mup._tools.initialize import initialize
+from optax_mup._tools.report import diagnostics, norm_report
+from optax_mup._tools.state_shardings import state_shardings
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Layout",
+    "ParamSpec",
     "Rule",
     "adamw",
     "check_chain",
@@ -30,8 +35,10 @@ __all__ = [
     "muon",
     "muon_sphere",
     "norm_report",
+    "per_matrix",
     "renormalize",
     "reparametrize",
+    "resolve",
     "scale_by_msign",
     "spectral_post_clip",
     "spectral_pre_decay",

@@ -1,9 +1,10 @@
 """Argument checks. Traced values pass unchecked, since `inject_hyperparams` traces every number."""
 
+import difflib
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -78,6 +79,14 @@ def choice(name: str, value: Any, options: Sequence[Any]) -> None:
     if not isinstance(value, str | None) or value not in options:
         listed = ", ".join(map(repr, options))
         raise ValueError(f"`{name}` must be one of {listed}, got {value!r}.")
+
+
+def keys(owner: str, given: Iterable[Any], known: Sequence[str]) -> None:
+    for key in given:
+        if key not in known:
+            near = difflib.get_close_matches(str(key), known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"The keys are {', '.join(known)}."
+            raise ValueError(f"{owner} has the unknown key {key!r}. {hint}")
 
 
 def ns_dtype(value: Any) -> np.dtype | None:

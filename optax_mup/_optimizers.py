@@ -2,28 +2,31 @@
 
 from typing import Any, Literal, get_args
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
-from optax_mup._spec.resolve import resolve
-from optax_mup._spec.rules import Layout, LayoutLike, as_layout
-from optax_mup._trees import flatten
-from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.tangent import Solver
-from optax_mup._rules.constraint import Link, Selector, every
-from optax_mup._rules.momentum import drop_idle
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Selector,
+    Transformation,
+    chain,
+    every,
+    from_optax,
+    none,
+    on_trees,
+)
+from optax_mup._rules.momentum import average
 from optax_mup._rules.post_clip import post_clip
 from optax_mup._rules.pre_decay import check_decay, pre_decay
-from optax_mup._rules.renormalize import renormalize
+from optax_mup._rules.renormalize import rescale
 from optax_mup._rules.shrinking import Shrinking
 from optax_mup._rules.sphere import sphere
 from optax_mup._rules.steepest import scale_to_units
 from optax_mup._rules.weight_decay import add_weight_decay
+from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
 Others = Literal["adam", "steepest"]
 Constraint = Literal["post_clip", "pre_decay"]
@@ -32,105 +35,39 @@ Constraint = Literal["post_clip", "pre_decay"]
 _ADAM_EPS = 1e-12
 
 
-def _other(leaf: Leaf) -> bool:
-    return not leaf.hidden
-
-
-def _adam(b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, mu_dtype: DTypeLike | None) -> Any:
-    return optax.scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
-
-
-def _average(transforms: dict[Any, Any], adam: Selector, layout: Layout) -> Link:
-    """Momentum or Adam's moments for each leaf, and no state for frozen ones."""
-
-    def label(leaf: Leaf) -> str:
-        return "frozen" if leaf.frozen else "adam" if adam(leaf) else "momentum"
-
-    def labels(tree: Any) -> Any:
-        flat = flatten(tree)
-        return flat.mirror({leaf.path: label(leaf) for leaf in resolve(flat, layout)})
-
-    average = optax.partition({**transforms, "frozen": optax.identity()}, labels)
-
-    def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
-    ) -> tuple[optax.Updates, optax.OptState]:
-        if "momentum" in transforms:
-            inner = state.inner_states
-            old, count = inner["momentum"].inner_state.trace, inner["adam"].inner_state.count
-            new = drop_idle(old, updates, resolve(flatten(updates), layout), count)
-            momentum = optax.MaskedState(optax.TraceState(new))
-            state = state._replace(inner_states={**inner, "momentum": momentum})
-        return average.update(updates, state, params, **extra)
-
-    return Link(average.init, update)
-
-
-def _in_working_precision(*links: Any) -> Link:
-    """A chain whose state and arithmetic are at least float32, and whose updates fit the params."""
-    chain = optax.chain(*links)
-
-    def widen(x: Any, like: Any) -> Any:
-        floating = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-        return x.astype(working_dtype(like.dtype)) if floating else x
-
-    def init(params: optax.Params) -> optax.OptState:
-        return chain.init(jax.tree.map(widen, params, params))
-
-    def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
-    ) -> tuple[optax.Updates, optax.OptState]:
-        grads = flatten(updates)
-        like = grads.arrays if params is None else flatten(params).arrays
-        wide = grads.replace({path: widen(x, like[path]) for path, x in grads.arrays.items()})
-        updates, state = chain.update(wide, state, params, **extra)
-        steps = flatten(updates).arrays
-        return grads.replace({p: x.astype(like[p].dtype) for p, x in steps.items()}), state
-
-    return Link(init, update)
-
-
-def _direction(
-    momentum: ArrayLike,
-    nesterov: bool,
-    others: Others,
-    adam_b1: ArrayLike,
-    adam_b2: ArrayLike,
-    ns_steps: int | None,
-    ns_dtype: DTypeLike | None,
-    mu_dtype: DTypeLike | None,
-    layout: Layout,
-    steepest: Selector = every,
-) -> list[Link]:
-    """From gradients to directions one unit long. Only `steepest` leaves have their sign taken."""
-    _checks.choice("others", others, get_args(Others))
-    for name, value in (("momentum", momentum), ("adam_b1", adam_b1), ("adam_b2", adam_b2)):
-        _checks.fraction(name, value)
-    transforms = {
-        "momentum": optax.trace(momentum, nesterov, mu_dtype),
-        "adam": _adam(adam_b1, adam_b2, _ADAM_EPS, mu_dtype),
-    }
-
-    def adam(leaf: Leaf) -> bool:
-        return others == "adam" and not leaf.hidden
-
-    return [
-        _average(transforms, adam, layout),
-        scale_to_units(ns_steps, ns_dtype, layout, steepest, adam),
-    ]
+def _other(spec: ParamSpec) -> bool:
+    return not spec.hidden
 
 
 def _descend(
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule,
     mask: Any,
-    layout: Layout,
     decayed: Selector,
-    alone: bool = False,
-) -> list[Any]:
+    alone: bool,
+) -> list[FlatTransformation]:
     check_decay(learning_rate, weight_decay)
-    decay = add_weight_decay(weight_decay, mask, layout, decayed, alone)
-    return [decay, optax.scale_by_learning_rate(learning_rate)]
+    decay = add_weight_decay(weight_decay, mask, decayed, alone)
+    return [decay, from_optax(optax.scale_by_learning_rate(learning_rate))]
+
+
+def _muon_steps(
+    given: dict[str, Any], steepest: Selector, decayed: Selector, alone: bool = False
+) -> list[FlatTransformation]:
+    """From gradients to steps, by an optimizer's arguments. `steepest` leaves take their sign."""
+    _checks.choice("others", given["others"], get_args(Others))
+    for name in ("momentum", "adam_b1", "adam_b2"):
+        _checks.fraction(name, given[name])
+    momentum = optax.trace(given["momentum"], given["nesterov"], given["mu_dtype"])
+    adam = optax.scale_by_adam(
+        given["adam_b1"], given["adam_b2"], _ADAM_EPS, mu_dtype=given["mu_dtype"]
+    )
+    uses_adam = _other if given["others"] == "adam" else none
+    return [
+        average(uses_adam, momentum=momentum, adam=adam),
+        scale_to_units(given["ns_steps"], given["ns_dtype"], steepest, uses_adam),
+        *_descend(given["learning_rate"], given["weight_decay"], given["mask"], decayed, alone),
+    ]
 
 
 def muon(
@@ -149,7 +86,7 @@ def muon(
     ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """Muon in muP units, with or without a bound on the weights.
 
     Args:
@@ -176,25 +113,16 @@ def muon(
         raise ValueError("`radius` needs a `constraint`: pass 'post_clip' or 'pre_decay' too.")
     radius = DEFAULT_RADIUS if radius is None else radius
     _checks.radius(radius)
-    layout = as_layout(layout)
-    links = _direction(
-        momentum, nesterov, others, adam_b1, adam_b2, ns_steps, ns_dtype, mu_dtype, layout
-    )
-    links += _descend(learning_rate, weight_decay, mask, layout, every, alone=constraint is None)
+    rules = _muon_steps(locals(), every, every, alone=constraint is None)
     how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
     if constraint == "post_clip":
-        links.append(post_clip(radius, how, layout))
+        rules.append(post_clip(radius, how))
     if constraint == "pre_decay":
-
-        def clipped(leaf: Leaf) -> bool:
-            return others == "adam" and not leaf.hidden
-
+        clipped = _other if others == "adam" else none
         decay: Any = radius if isinstance(radius, str) else 1 / radius
-        links += [
-            pre_decay(learning_rate, decay, how, layout, lambda leaf: not clipped(leaf)),
-            post_clip(radius, how, layout, clipped),
-        ]
-    return _in_working_precision(*links)
+        rules.append(pre_decay(learning_rate, decay, how, lambda spec: not clipped(spec)))
+        rules.append(post_clip(radius, how, clipped))
+    return on_trees(chain(*rules), as_layout(layout))
 
 
 def sso(
@@ -213,7 +141,7 @@ def sso(
     ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """The Spectral Sphere Optimizer: hidden matrices stay at `radius` units, and the rest within.
 
     `solver` is that of `spectral_sphere_retract`, and the other arguments are those of `muon`.
@@ -227,29 +155,9 @@ def sso(
       >>> print(f"{mup.norm_report(optax.apply_updates(params, updates), state).worst:.3f}")
       1.000
     """
-    layout = as_layout(layout)
-
-    def off_sphere(leaf: Leaf) -> bool:
-        return not (leaf.hidden and leaf.constrained)
-
-    return _in_working_precision(
-        *_direction(
-            momentum,
-            nesterov,
-            others,
-            adam_b1,
-            adam_b2,
-            ns_steps,
-            ns_dtype,
-            mu_dtype,
-            layout,
-            off_sphere,
-        ),
-        *_descend(learning_rate, weight_decay, mask, layout, _other),
-        sphere(
-            learning_rate, radius, solver, "krylov", ns_steps, ns_dtype, layout, others_stepped=True
-        ),
-    )
+    steps = _muon_steps(locals(), lambda spec: not (spec.hidden and spec.constrained), _other)
+    last = sphere(learning_rate, radius, solver, "krylov", ns_steps, ns_dtype, others_stepped=True)
+    return on_trees(chain(*steps, last), as_layout(layout))
 
 
 def muon_sphere(
@@ -267,7 +175,7 @@ def muon_sphere(
     ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """Muon's step, then a rescaling onto the sphere: `sso` without the tangent condition."""
     return sso(**locals(), solver="none")
 
@@ -287,19 +195,13 @@ def hyperball(
     ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """Muon's step, then a rescaling to a fixed RMS norm. The arguments are those of `sso`.
 
     Spectral norms are not bounded: they can grow as far as the RMS norm allows.
     """
-    layout = as_layout(layout)
-    return _in_working_precision(
-        *_direction(
-            momentum, nesterov, others, adam_b1, adam_b2, ns_steps, ns_dtype, mu_dtype, layout
-        ),
-        *_descend(learning_rate, weight_decay, mask, layout, _other),
-        renormalize(radius, norm="rms", layout=layout),
-    )
+    steps = _muon_steps(locals(), every, _other)
+    return on_trees(chain(*steps, rescale(radius, "rms")), as_layout(layout))
 
 
 def adamw(
@@ -312,7 +214,7 @@ def adamw(
     mask: Any = None,
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """AdamW in muP: each step is multiplied by `scale / fan_in`, and the decay is not.
 
     A hidden matrix's rate is `learning_rate / fan_in`, so good values are far above those of
@@ -321,9 +223,7 @@ def adamw(
     _checks.fraction("b1", b1)
     _checks.fraction("b2", b2)
     _checks.positive("eps", eps)
-    layout = as_layout(layout)
-    return _in_working_precision(
-        _average({"adam": _adam(b1, b2, eps, mu_dtype)}, every, layout),
-        scale_to_units(None, None, layout, every, adam=every),
-        *_descend(learning_rate, weight_decay, mask, layout, every, alone=True),
-    )
+    moments = average(every, adam=optax.scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype))
+    descend = _descend(learning_rate, weight_decay, mask, every, alone=True)
+    rules = chain(moments, scale_to_units(None, None, none, adam=every), *descend)
+    return on_trees(rules, as_layout(layout))

@@ -1,5 +1,6 @@
 """Parameter trees of any framework as flat lists of named arrays."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,19 +10,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
-Path = tuple[str, ...]
+Arrays = dict[str, Any]
+
+
+@functools.lru_cache(maxsize=1024)
+def _base_names(kind: type, package: str) -> frozenset[str]:
+    return frozenset(c.__name__ for c in kind.__mro__ if c.__module__.partition(".")[0] == package)
 
 
 def is_a(value: Any, package: str, *names: str) -> bool:
     """`isinstance` by name, so that no framework has to be imported."""
-    return any(
-        cls.__name__ in names and cls.__module__.partition(".")[0] == package
-        for cls in type(value).__mro__
-    )
+    return not _base_names(type(value), package).isdisjoint(names)
 
 
 def is_nnx_module(value: Any) -> bool:
     return "flax.nnx" in sys.modules and isinstance(value, sys.modules["flax.nnx"].Module)
+
+
+def is_function(value: Any) -> bool:
+    """An Equinox module is callable too, but unlike a function it is not a leaf."""
+    return callable(value) and jax.tree_util.all_leaves([value])
 
 
 def _is_box(value: Any) -> bool:
@@ -34,6 +42,13 @@ def _is_leaf(value: Any) -> bool:
 
 def path_of(keys: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def prefixes(path: str) -> list[str]:
+    """The paths that stand for this parameter in a prefix tree, such as an Optax mask."""
+    parts = path.split("/")
+    # The last is what mapping over a Flax box gives.
+    return [*("/".join(parts[:i]) for i in range(len(parts) + 1)), f"{path}/value"]
 
 
 def _array_in(node: Any, in_equinox: bool) -> Any:
@@ -53,9 +68,10 @@ class Flat:
     """A tree's arrays by path. Paths are the same with Flax's boxes as without."""
 
     tree: Any
-    arrays: dict[str, Any]
+    arrays: Arrays
     # Paths that `optax.masked` or `optax.partition` has hidden.
     masked: tuple[str, ...]
+    has_equinox: bool
 
     def replace(self, arrays: Mapping[str, Any]) -> Any:
         """The tree, boxes included, with these arrays in place of its own."""
@@ -94,7 +110,7 @@ def flatten(tree: Any) -> Flat:
             arrays[path] = array
         elif jax.tree.leaves(node, is_leaf=lambda x: isinstance(x, optax.MaskedNode)):
             masked += [path] if _is_leaf(node) else []
-    return Flat(tree, arrays, tuple(masked))
+    return Flat(tree, arrays, tuple(masked), in_equinox)
 
 
 def replace_in_model(model: Any, flat: Flat, arrays: Mapping[str, Any]) -> Any:

@@ -10,6 +10,7 @@ import optax_mup as mup
 from optax_mup._lab.config import Config
 from optax_mup._lab.data import text
 from optax_mup._lab.train import learner
+from optax_mup._linalg import products
 
 SMALL = Config(width=64, layers=1, head_size=16, batch_size=8, context=32)
 
@@ -69,3 +70,30 @@ class RealTask:
             loss, grads = self.loss_and_grads(params, self.batch(i))
             params, state = step(params, state, grads)
             yield float(loss), grads, params, state
+
+
+def stateless(function):
+    """A rule for `per_matrix`, from `function(step, weight, **extra)`."""
+
+    def update(step, state, weight, **extra):
+        return function(step, weight, **extra), state
+
+    return optax.GradientTransformationExtraArgs(lambda _: (), update)
+
+
+def preconditioned(decay=1 / 8):
+    """A rule for `per_matrix` with a matrix, a vector and an integer in its state.
+
+    It is no good optimizer, but its result changes if any input is transposed or mixed up.
+    """
+
+    def init(weight):
+        left = jnp.zeros((len(weight),) * 2, weight.dtype)
+        return {"left": left, "columns": jnp.sum(weight**2, 0), "count": jnp.int32(0)}
+
+    def update(step, state, weight, *, unit, **_):
+        left, count = state["left"] + products.exact(step, step.T), state["count"] + 1
+        step = unit * products.exact(left, step) / (count * state["columns"]) + decay * weight
+        return step, state | {"left": left, "count": count}
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -6,6 +6,7 @@ and not of leaves.
 
 import collections
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,16 @@ from jax import Array, lax
 
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack
-from optax_mup._engine.job import MATRICES, Fields, MatrixRule, model_matrix
+from optax_mup._engine.job import (
+    MATRICES,
+    STATE,
+    Fields,
+    MatrixRule,
+    map_fields,
+    model_matrix,
+    signature,
+    state_bytes,
+)
 from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.routes import Route
 
@@ -38,7 +48,7 @@ class _Member(NamedTuple):
 
     rule: MatrixRule
     fields: Fields
-    # Once it is tall.
+    # As the rule gets them, which is transposed if they are `wide`.
     shape: Shape
     wide: bool
 
@@ -47,11 +57,16 @@ class _Member(NamedTuple):
         return len(model_matrix(self.fields))
 
 
-def _in_chunks(function: Callable[[Fields], Fields], batch: Fields, cpu: bool) -> Fields:
+def _in_chunks(
+    function: Callable[[Fields], Fields], batch: Fields, cpu: bool, external: bool
+) -> Fields:
     """`vmap(function)(batch)`, on one chunk at a time."""
     matrices = model_matrix(batch)
     count, each = len(matrices), matrices[0].size * working_dtype(matrices.dtype).itemsize
-    budget = ACCELERATOR_CHUNK if not cpu else CPU_CHUNK if each < _CPU_ALONE else each
+    each = max(each, state_bytes(batch) // count)
+    # A user's rule may call LAPACK, whose batched calls can deadlock a CPU in jaxlib 0.10.2.
+    alone = external or each >= _CPU_ALONE
+    budget = ACCELERATOR_CHUNK if not cpu else each if alone else CPU_CHUNK
     chunks = math.ceil(count / max(budget // each, 1))
     size = math.ceil(count / chunks)
 
@@ -60,18 +75,18 @@ def _in_chunks(function: Callable[[Fields], Fields], batch: Fields, cpu: bool) -
         if size > 1:
             return jax.vmap(function)(chunk)
         # Under `vmap`, a loop that ends on the data copies its whole state at every turn.
-        found = function({name: x[0] for name, x in chunk.items()})
-        return {name: x[None] for name, x in found.items()}
+        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], chunk)))
 
     if chunks == 1:
         return on_chunk(batch)
 
     def take(fields: Fields, start: Array | int) -> Fields:
-        return {name: lax.dynamic_slice_in_dim(x, start, size) for name, x in fields.items()}
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), fields)
 
     like = jax.eval_shape(lambda batch: on_chunk(take(batch, 0)), batch)
-    # Each update overwrites its input, which saves a second copy of the batch.
-    reused = {n for n in like.keys() & batch.keys() & {"update"} if like[n].dtype == batch[n].dtype}
+    # These results overwrite their inputs, which saves a second copy of the batch.
+    both = like.keys() & batch.keys() & {"update", STATE}
+    reused = {n for n in both if signature({n: like[n]}, 1) == signature({n: batch[n]}, 1)}
 
     def step(i: Array, results: Fields) -> Fields:
         # Where the size does not divide the count, the last chunk overlaps the one before it.
@@ -82,16 +97,12 @@ def _in_chunks(function: Callable[[Fields], Fields], batch: Fields, cpu: bool) -
             found = jax.vmap(lambda new, *both: jax.tree.map(lambda *x: jnp.where(new, *x), *both))(
                 new, found, take(results, start)
             )
-        return {
-            n: lax.dynamic_update_slice_in_dim(x, found[n], start, 0) for n, x in results.items()
-        }
+        return jax.tree.map(
+            lambda *x: lax.dynamic_update_slice_in_dim(*x, start, 0), results, found
+        )
 
-    results = {
-        name: batch[name]
-        if name in reused
-        else jnp.zeros_like(matrices, x.dtype, (count, *x.shape[1:]))
-        for name, x in like.items()
-    }
+    blank = jax.tree.map(lambda x: jnp.zeros_like(matrices, x.dtype, (count, *x.shape[1:])), like)
+    results = blank | {name: batch[name] for name in reused}
     return lax.fori_loop(0, chunks, step, results)
 
 
@@ -102,13 +113,13 @@ def _resized(fields: Fields, shape: Shape, wide: bool) -> Fields:
         "v": shape[1:],
     }
 
-    def resized(x: Array, sides: tuple[int, ...]) -> Array:
-        if x.shape[1 : 1 + len(sides)] == sides:
+    def resized(name: str, x: Array) -> Array:
+        if name not in sides or x.shape[1 : 1 + len(sides[name])] == sides[name]:
             return x
-        widths = [(0, n - own, 0) for n, own in zip(sides, x.shape[1:], strict=True)]
+        widths = [(0, n - own, 0) for n, own in zip(sides[name], x.shape[1:], strict=True)]
         return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *widths])
 
-    return {name: resized(x, sides.get(name, ())) for name, x in fields.items()}
+    return map_fields(resized, fields)
 
 
 def _run_batch(
@@ -121,22 +132,21 @@ def _run_batch(
 
     # Transposing one chunk at a time is far cheaper, but needs members that all face one way.
     wide = all(member.wide for member in members)
+    turn = wide and not rule.either_way
 
     def function(fields: Fields) -> Fields:
-        given = turned(fields, wide and not rule.either_way) | shared
-        if route is not None:
-            own = route.for_dtype(model_matrix(fields).dtype)
-            return turned(
-                rule.function(*rule.options, route=own, **given), wide and not rule.either_way
-            )
-        return turned(rule.function(*rule.options, **given), wide)
+        own = {} if route is None else {"route": route.for_dtype(model_matrix(fields).dtype)}
+        return turned(rule.function(*rule.options, **own, **turned(fields, turn) | shared), turn)
 
     each = [_resized(turned(m.fields, m.wide != wide), shape, wide) for m in members]
     batch = jax.tree.map(lambda *x: jnp.concatenate(x), *each)
-    found = jax.vmap(function)(batch) if route is None else _in_chunks(function, batch, route.cpu)
+    if route is None:
+        found = jax.vmap(function)(batch)
+    else:
+        found = _in_chunks(function, batch, route.cpu, rule.external)
     results, start = [], 0
     for member in members:
-        own = {name: x[start : start + member.size] for name, x in found.items()}
+        own = jax.tree.map(operator.itemgetter(slice(start, start + member.size)), found)
         results.append(turned(_resized(own, member.shape, wide), member.wide != wide))
         start += member.size
     return results
@@ -165,12 +175,8 @@ def _padded_shapes(members: Iterable[_Member], allowance: int) -> dict[Shape, Sh
 
 def _kind(route: Route, member: _Member) -> Hashable:
     """What the members of one batch share, apart from their shape."""
-    fields = tuple(
-        (name, x.dtype, () if name in MATRICES else x.shape[2:])
-        for name, x in sorted(member.fields.items())
-    )
     dear = math.prod(member.shape) >= _DEAR_TO_TRANSPOSE and (route.cpu or member.rule.either_way)
-    return member.rule, fields, member.wide and dear
+    return member.rule, signature(member.fields, 1), member.wide and dear
 
 
 def _batches(route: Route | None, members: Sequence[_Member]) -> list[tuple[Shape, list[int]]]:
@@ -197,11 +203,10 @@ def run_rules(
 ) -> list[Fields]:
     """The results for each stack. With no `route` they may be sharded, so each runs by itself."""
     members = []
-    for (rule, leaf, _), stack in zip(plan, stacks, strict=True):
-        for run in pieces.runs(leaf):
-            fields = {run.oriented(n): pieces.cut(leaf, run, n, x) for n, x in stack.items()}
-            rows, columns = run.shape[::-1] if run.flipped else run.shape
-            members.append(_Member(rule, fields, (rows, columns), run.flipped))
+    for stack, fields in zip(plan, stacks, strict=True):
+        for run in stack.runs:
+            own = {run.oriented(n): pieces.cut(stack.spec, run, n, x) for n, x in fields.items()}
+            members.append(_Member(stack.rule, own, run.oriented_shape, run.flipped))
 
     found = {}
     for shape, indices in _batches(route, members):
@@ -209,8 +214,10 @@ def run_rules(
         found |= zip(indices, results, strict=True)
 
     results, in_order = [], (found[i] for i in range(len(members)))
-    for (_, leaf, _), stack in zip(plan, stacks, strict=True):
-        leading = model_matrix(stack).shape[: 1 + len(leaf.stack_axes)]
-        own = [{r.oriented(n): x for n, x in next(in_order).items()} for r in pieces.runs(leaf)]
-        results.append({n: pieces.join(leaf, n, [x[n] for x in own], leading) for n in own[0]})
+    for stack, fields in zip(plan, stacks, strict=True):
+        leading = model_matrix(fields).shape[: len(stack.axes)]
+        own = [{run.oriented(n): x for n, x in next(in_order).items()} for run in stack.runs]
+        results.append(
+            {n: pieces.join(stack.spec, n, [x[n] for x in own], leading) for n in own[0]}
+        )
     return results

@@ -16,9 +16,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from optax_mup._engine.job import MATRICES, Fields, MatrixRule, model_matrix
-from optax_mup._engine.sharding import pin, sharded_like
-from optax_mup._spec.param import Leaf
+from optax_mup._engine import pieces
+from optax_mup._engine.job import MATRICES, STATE, Fields, MatrixRule, map_fields, model_matrix
+from optax_mup._engine.sharding import moving_order, pin, sharded_like, spread
+from optax_mup._spec.param import ParamSpec
 
 _ANY = PartitionSpec.UNCONSTRAINED
 
@@ -33,24 +34,28 @@ class StackAxis(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Leaves of one form under one rule. Its `axes` count the leaves, and then their own slices."""
+    """Like leaves under one rule. Its `axes` count the leaves, and then their own slices."""
 
     rule: MatrixRule
-    form: Leaf
+    spec: ParamSpec
     axes: tuple[StackAxis, ...]
 
+    @property
+    def runs(self) -> list[pieces.Run]:
+        return pieces.runs(self.spec, may_flip=not self.rule.external)
 
-def stack_axes(leaf: Leaf, count: int, matrix: Array) -> tuple[StackAxis, ...]:
+
+def stack_axes(spec: ParamSpec, count: int, matrix: Array) -> tuple[StackAxis, ...]:
     """The leading axes of a stack of `count` leaves that are sharded like `matrix`."""
     placed = jax.typeof(matrix).sharding
-    named = count > 1 and leaf.in_experts
+    named = count > 1 and spec.sharding_hint.experts
     own = [
         StackAxis(
-            leaf.shape[axis],
+            spec.shape[axis],
             tuple(jax.tree.leaves(placed.spec[axis])),
             bool(placed.mesh.auto_axes) and (named or i > 0),
         )
-        for i, axis in enumerate(leaf.stack_axes)
+        for i, axis in enumerate(spec.stack_axes)
     ]
     return (StackAxis(count), *own)
 
@@ -61,8 +66,7 @@ class _Assignment:
     def __init__(self, mesh: AbstractMesh, axes: Sequence[StackAxis]) -> None:
         self.mesh, self.axes = mesh, axes
         held = {name for axis in axes for name in axis.held}
-        # An array axis that is sharded over several mesh axes can give up only its last.
-        names = [name for name, size in reversed(mesh.shape_tuple) if size > 1 and name not in held]
+        names = [name for name in moving_order(mesh) if name not in held]
         choices = itertools.product(range(len(axes)), repeat=len(names))
         self.moves = min((list(zip(names, to, strict=True)) for to in choices), key=self._cost)
         self.spec = PartitionSpec(*(names or None for names in self._after(self.moves)))
@@ -91,18 +95,39 @@ class _Assignment:
         ]
         return pin(x, self.mesh, *spec, *[_ANY] * (x.ndim - len(spec)))
 
+    def _state_is_home(self, x: Array) -> bool:
+        """Whether `state_spec` keeps each matrix's state whole on some device already."""
+        return x.ndim > 3 and len(self.axes) > 1 and self.axes[1].length % self.mesh.size == 0
+
+    def _is_large(self, name: str, x: Array) -> bool:
+        return (
+            any(spread(x.shape[len(self.axes) :], self.mesh)) if name == STATE else name in MATRICES
+        )
+
+    def _spread(self, x: Array) -> Array:
+        own = spread(x.shape[len(self.axes) :], self.mesh)
+        return pin(x, self.mesh, *[None] * len(self.axes), *own)
+
     def out(self, name: str, x: Array) -> Array:
+        if name == STATE and self._state_is_home(x):
+            return x
+        x = self._spread(x) if name == STATE else x
         widths = [(0, n - x.shape[i]) for i, n in enumerate(self._padded(self.moves))]
-        x = jnp.pad(x, widths + [(0, 0)] * (x.ndim - len(widths)))
-        if name not in MATRICES:
+        if any(after for _, after in widths):
+            x = jnp.pad(x, widths + [(0, 0)] * (x.ndim - len(widths)))
+        if not self._is_large(name, x):
             return pin(x, self.mesh)
         return functools.reduce(self._stage, range(len(self.moves)), x)
 
-    def back(self, name: str, x: Array, stack: Fields) -> Array:
+    def back(self, stack: Fields, name: str, x: Array) -> Array:
         unpadded = tuple(slice(axis.length) for axis in self.axes)
-        if name not in MATRICES:
+        if name == STATE and self._state_is_home(x):
+            return x
+        if not self._is_large(name, x):
             return pin(x, self.mesh)[unpadded]
         x = functools.reduce(self._stage, reversed(range(len(self.moves))), x)[unpadded]
+        if name == STATE:
+            return self._spread(x)
         return sharded_like(x, self._stage(model_matrix(stack), 0))
 
 
@@ -117,7 +142,7 @@ def on_whole_matrices(
     assignments = [_Assignment(mesh, stack.axes) for stack in plan]
     specs: Any = [assignment.spec for assignment in assignments]
     assigned = [
-        {name: assignment.out(name, x) for name, x in stack.items()}
+        map_fields(assignment.out, stack)
         for assignment, stack in zip(assignments, stacks, strict=True)
     ]
     results = jax.shard_map(
@@ -128,6 +153,6 @@ def on_whole_matrices(
         check_vma=False,
     )(assigned, shared)
     return [
-        {name: assignment.back(name, x, stack) for name, x in result.items()}
+        map_fields(functools.partial(assignment.back, stack), result)
         for assignment, stack, result in zip(assignments, stacks, results, strict=True)
     ]

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from optax_mup._engine import batches, devices, pieces, pools, sharding
 from optax_mup._engine.devices import Stack
-from optax_mup._engine.job import MATRICES, Fields, is_number, model_matrix
-from optax_mup._spec.param import Leaf
+from optax_mup._engine.job import MATRICES, STATE, Fields, is_number, map_fields, model_matrix
 from optax_mup._linalg import products, routes
 from optax_mup._linalg.routes import Route
+from optax_mup._spec.param import ParamSpec
 
 # The fields of each leaf of each stack.
 Members = list[list[Fields]]
@@ -22,20 +22,21 @@ Members = list[list[Fields]]
 _MANY_LEAVES = 4
 
 
-def _stack(leaf: Leaf, members: Sequence[Fields]) -> Fields:
-    dtype, stack = products.working_dtype(model_matrix(members[0]).dtype), {}
-    for name in members[0]:
-        each = [fields[name].astype(dtype) for fields in members]
-        if is_number(name):
-            each = [jnp.broadcast_to(x, leaf.norm_shape) for x in each]
-        x = jnp.stack(each)
-        stack[name] = x.transpose(pieces.order(leaf, name, x.ndim))
-    return stack
+def _stack(spec: ParamSpec, members: Sequence[Fields]) -> Fields:
+    dtype = products.working_dtype(model_matrix(members[0]).dtype)
+
+    def prepared(name: str, x: Array) -> Array:
+        x = x if name == STATE else x.astype(dtype)
+        return jnp.broadcast_to(x, spec.norm_shape) if is_number(name) else x
+
+    stack = jax.tree.map(lambda *x: jnp.stack(x), *(map_fields(prepared, m) for m in members))
+    return map_fields(lambda name, x: x.transpose(pieces.order(spec, name, x.ndim)), stack)
 
 
 def _false_after(stacks: Sequence[Fields]) -> Array:
     """False, but only once `stacks` are computed. XLA on a CPU discards `optimization_barrier`."""
-    smallest = (min(fields.values(), key=jnp.size) for fields in stacks)
+    arrays = ([x for name, x in fields.items() if name != STATE] for fields in stacks)
+    smallest = [min(each, key=jnp.size) for each in arrays if each]
     corner = sum(x[(0,) * x.ndim] for x in smallest)
     return jnp.logical_and(corner > 1, corner < 0)
 
@@ -65,22 +66,23 @@ def _slices(x: Array) -> list[Array]:
 
 
 def _unstack(stack: Stack, fields: Fields) -> list[Fields]:
-    each = {
-        name: _slices(x.transpose(np.argsort(pieces.order(stack.form, name, x.ndim))))
-        for name, x in fields.items()
-    }
-    return [{name: x[i] for name, x in each.items()} for i in range(stack.axes[0].length)]
+    def restored(name: str, x: Array) -> Array:
+        return x.transpose(np.argsort(pieces.order(stack.spec, name, x.ndim)).tolist())
+
+    arrays, structure = jax.tree.flatten(map_fields(restored, fields))
+    each = list(map(_slices, arrays))
+    return [structure.unflatten(x[i] for x in each) for i in range(stack.axes[0].length)]
 
 
 def _narrowed(route: Route, stack: Stack, fields: Fields) -> Fields:
     """With `update` in the half type if that will do, which halves every later copy of it."""
-    leaf, route = stack.form, route.for_dtype(model_matrix(fields).dtype)
+    spec, route = stack.spec, route.for_dtype(model_matrix(fields).dtype)
     # Pieces need a scale each, and a single row or column has an exact closed form.
-    whole = len(leaf.pieces) == 1 and min(*leaf.in_sizes, *leaf.out_sizes) > 1
+    whole = len(spec.pieces) == 1 and min(*spec.in_sizes, *spec.out_sizes) > 1
     if route.half is None or not (stack.rule.scale_free and whole):
         return fields
     axes = tuple(range(len(stack.axes), fields["update"].ndim))
-    sides = (axes[: len(leaf.in_axes)], axes[len(leaf.in_axes) :])
+    sides = (axes[: len(spec.in_axes)], axes[len(spec.in_axes) :])
     return fields | {"update": route.store(routes.fit(fields["update"], sides))}
 
 
@@ -94,7 +96,7 @@ def _on_route(
     else:
         assigned = functools.partial(devices.on_whole_matrices, local, mesh, shared)
         found = pools.pooled(assigned, mesh.size, plan, stacks)
-    return jax.tree.map(routes.widen, found)
+    return [map_fields(lambda n, x: x if n == STATE else routes.widen(x), own) for own in found]
 
 
 def _run(
@@ -104,26 +106,35 @@ def _run(
     inputs: Members,
     shared: Fields,
     turn: Array | None,
-) -> tuple[Members, tuple[Members, Array]]:
-    """The results' matrices, and apart from them their other fields and the next `turn`."""
+) -> tuple[Members, Members, Array]:
+    """The results' matrices, their other fields, and the next `turn`."""
     mesh = sharding.mesh_of(jax.tree.leaves(inputs))
+
+    def at_rest(name: str, x: Array) -> Array:
+        if name != STATE or sharding.devices(mesh) == 1:
+            return x
+        return sharding.pin(x, mesh, *sharding.state_spec(x.shape, mesh))
+
+    inputs = [[map_fields(at_rest, fields) for fields in same] for same in inputs]
     stacks = [
-        _stack(stack.form, same if turn is None else _wait(turn, same))
+        _stack(stack.spec, same if turn is None else _wait(turn, same))
         for stack, same in zip(plan, inputs, strict=True)
     ]
     if whole:
-        on_route = functools.partial(_on_route, plan, mesh)
-        # A rule with no update only measures the weight, and no derivative enters that search.
-        choose = routes.differentiable if "update" in stacks[0] else routes.by_platform
-        found = choose(ns_dtype, on_route, stacks, shared)
+        # No derivative enters a search that only measures the weight, and a user's rule sees to
+        # its own precision.
+        narrows = "update" in stacks[0] and not plan[0].rule.external
+        choose = routes.differentiable if narrows else routes.by_platform
+        found = choose(ns_dtype, functools.partial(_on_route, plan, mesh), stacks, shared)
     else:
         found = batches.run_rules(None, plan, stacks, shared)
     matrices, others = [], []
     for stack, fields in zip(plan, found, strict=True):
         matrices.append(_unstack(stack, {n: x for n, x in fields.items() if n in MATRICES}))
-        small = {n: sharding.pin(x, mesh) for n, x in fields.items() if n not in MATRICES}
-        others.append(_unstack(stack, small))
-    return matrices, (others, _false_after(found))
+        rest = {n: x for n, x in fields.items() if n not in MATRICES}
+        rest = {n: x if n == STATE else sharding.pin(x, mesh) for n, x in rest.items()}
+        others.append([map_fields(at_rest, own) for own in _unstack(stack, rest)])
+    return matrices, others, _false_after(found)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "whole", "ns_dtype", "mesh"))
@@ -136,13 +147,19 @@ def run_group(
     shared: Fields,
     turn: Array | None,
 ) -> tuple[Members, Array | None]:
-    """Matrices come back sharded like their inputs, and other fields replicated.
+    """Matrices come back sharded like their inputs, states by `state_spec`, the rest replicated.
 
     `whole` asks that each matrix be on one device while its rule runs. `turn` is the second
     result of the group that must finish first.
     """
-    models = [[model_matrix(fields) for fields in same] for same in inputs]
-    run = sharding.on_auto_axes(functools.partial(_run, plan, whole, ns_dtype), mesh, models)
-    matrices, (others, turn) = run(inputs, shared, turn)
+    run, given = functools.partial(_run, plan, whole, ns_dtype), (inputs, shared, turn)
+    if mesh.explicit_axes:
+        like = [[jax.typeof(model_matrix(f)).sharding.spec for f in same] for same in inputs]
+        others = PartitionSpec()
+        if plan[0].rule.external:
+            shapes = jax.eval_shape(sharding.on_auto_axes(run, mesh, others), *given)[1]
+            others = jax.tree.map(lambda x: sharding.state_spec(x.shape, mesh), shapes)
+        run = sharding.on_auto_axes(run, mesh, (like, others, PartitionSpec()))
+    matrices, others, turn = run(*given)
     both = zip(matrices, others, strict=True)
     return [[a | b for a, b in zip(*stack, strict=True)] for stack in both], turn

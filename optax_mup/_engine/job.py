@@ -6,22 +6,26 @@ A matrix rule takes and returns named fields:
   arrive with one block in each row.
 - `u` and `v` are singular vectors of the long and the short side. In a leaf's own fields they are
   those of the in and the out side, with the vectors of its pieces laid end to end.
+- `state` is a tree of arrays of any shapes. In a leaf's own fields it is a tuple, with one tree for
+  each run of equal pieces, whose arrays begin with the stack axes and any axis of pieces.
 - Any other field is one number for each matrix.
 
 A rule that gets whole hidden matrices also gets the `route` on which to multiply them.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from jax import Array
+import jax
 
-from optax_mup._spec.param import Leaf
+from optax_mup._spec.param import ParamSpec
 
-Fields = dict[str, Array]
+Fields = dict[str, Any]
 
 MATRICES = ("weight", "update")
 VECTORS = ("u", "v")
+STATE = "state"
 
 # For the `padding` of a rule with a hundred small kernels, which take a CPU a few milliseconds.
 SOLVER_PADDING = 2**24
@@ -41,22 +45,44 @@ class MatrixRule(NamedTuple):
     padding: int | None = None
     # It reads only the direction of `update`, which can therefore travel in the route's half type.
     scale_free: bool = False
+    # It is a user's function, of which nothing is known. Its matrices arrive as (in, out).
+    external: bool = False
 
 
 class Job(NamedTuple):
     """A rule to run on every slice and piece of one parameter."""
 
     rule: MatrixRule
-    leaf: Leaf
-    fields: dict[str, Any]
+    spec: ParamSpec
+    fields: Fields
     # Multiplies the resulting `update`, once that is back at full width and in the leaf's shape.
     factor: Any = None
 
 
-def model_matrix(fields: dict[str, Any]) -> Any:
+def model_matrix(fields: Fields) -> Any:
     """The field whose dtype and sharding the results follow."""
     return next(fields[name] for name in MATRICES if name in fields)
 
 
+def map_fields(function: Callable[[str, Any], Any], fields: Fields) -> Fields:
+    """`function(name, array)` on every array, those of the `state` included."""
+    return {name: jax.tree.map(functools.partial(function, name), x) for name, x in fields.items()}
+
+
+def signature(fields: Fields, leading: int) -> Hashable:
+    """What fields must share to be joined along their `leading` axes, the matrices' shape aside."""
+
+    def kind(name: str, x: Any) -> Hashable:
+        own = {"u": x.shape[leading + 1 :], "v": x.shape[leading + 1 :], STATE: x.shape[leading:]}
+        return x.dtype, own.get(name)
+
+    kinds = (kind(name, x) for name in sorted(fields) for x in jax.tree.leaves(fields[name]))
+    return jax.tree.structure(fields), *kinds
+
+
+def state_bytes(fields: Fields) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(fields.get(STATE)))
+
+
 def is_number(name: str) -> bool:
-    return name not in MATRICES and name not in VECTORS
+    return name not in (*MATRICES, *VECTORS, STATE)

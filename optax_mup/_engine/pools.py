@@ -5,8 +5,8 @@ devices, and every device would work on six matrices, most of them zeros.
 """
 
 import collections
-import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,8 +14,9 @@ import jax.numpy as jnp
 
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack, StackAxis
-from optax_mup._engine.job import MATRICES, Fields, model_matrix
+from optax_mup._engine.job import MATRICES, STATE, Fields, model_matrix, signature
 from optax_mup._engine.sharding import sharded_like
+from optax_mup._spec import ParamSpec
 
 
 def _count(stack: Stack) -> int:
@@ -28,11 +29,12 @@ def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> lis
     for i, (stack, fields) in enumerate(zip(plan, stacks, strict=True)):
         placed = any(axis.held or axis.experts for axis in stack.axes)
         # Cutting pieces, or merging axes that are already sharded, would move data twice.
-        if placed or len(stack.form.pieces) > 1 or _count(stack) % devices == 0:
+        if placed or len(stack.spec.pieces) > 1 or _count(stack) % devices == 0:
             pools.append([i])
         else:
-            dtypes = tuple(sorted((name, x.dtype.name) for name, x in fields.items()))
-            kinds[stack.rule, tuple(sorted(pieces.runs(stack.form)[0].shape)), dtypes].append(i)
+            kinds[
+                stack.rule, stack.runs[0].oriented_shape, signature(fields, len(stack.axes))
+            ].append(i)
     for same in kinds.values():
         counts = [_count(plan[i]) for i in same]
         saves = math.ceil(sum(counts) / devices) < sum(math.ceil(n / devices) for n in counts)
@@ -41,24 +43,27 @@ def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> lis
 
 
 def _described(same: Sequence[Stack]) -> Stack:
-    rule, leaf, _ = same[0]
-    columns, rows = sorted(pieces.runs(leaf)[0].shape)
-    sides = {"in_axes": (0,), "out_axes": (1,), "in_sizes": (rows,), "out_sizes": (columns,)}
-    form = dataclasses.replace(leaf, shape=(rows, columns), **sides)
-    return Stack(rule, form, (StackAxis(sum(map(_count, same))),))
+    rows, columns = same[0].runs[0].oriented_shape
+    spec = ParamSpec("", (rows, columns), "hidden", (0,), (1,), (), (rows,), (columns,))
+    return Stack(same[0].rule, spec, (StackAxis(sum(map(_count, same))),))
 
 
 def _flattened(stack: Stack, fields: Fields) -> Fields:
-    (run,) = pieces.runs(stack.form)
-    flat = {run.oriented(n): pieces.cut(stack.form, run, n, x) for n, x in fields.items()}
+    (run,) = stack.runs
+    flat = {run.oriented(n): pieces.cut(stack.spec, run, n, x) for n, x in fields.items()}
+    # A pool is a stack with one run of pieces.
+    flat |= {STATE: (flat[STATE],)} if STATE in flat else {}
     return pieces.flip(flat) if run.flipped else flat
 
 
 def _restored(stack: Stack, fields: Fields) -> Fields:
-    (run,) = pieces.runs(stack.form)
+    (run,) = stack.runs
     leading = tuple(axis.length for axis in stack.axes)
     flat = pieces.flip(fields) if run.flipped else fields
-    return {run.oriented(n): pieces.join(stack.form, n, [x], leading) for n, x in flat.items()}
+    return {
+        run.oriented(n): pieces.join(stack.spec, n, x if n == STATE else [x], leading)
+        for n, x in flat.items()
+    }
 
 
 def pooled(
@@ -85,7 +90,7 @@ def pooled(
         start = 0
         for i in pool:
             stop = start + _count(plan[i])
-            own = _restored(plan[i], {name: x[start:stop] for name, x in found.items()})
+            own = _restored(plan[i], jax.tree.map(operator.itemgetter(slice(start, stop)), found))
             results[i] = {
                 n: sharded_like(x, model_matrix(stacks[i])) if n in MATRICES else x
                 for n, x in own.items()

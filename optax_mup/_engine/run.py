@@ -1,49 +1,58 @@
 """Runs a function of one matrix on every slice and piece of many parameters.
 
-Leaves of one form are stacked. Stacks are packed into groups that fit a memory budget, and the
-groups run one after another.
+Leaves of one shape and role are stacked. Stacks are packed into groups that fit a memory budget,
+and the groups run one after another.
 """
 
 import collections
+import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.sharding import AbstractMesh
 
 from optax_mup._engine import sharding
 from optax_mup._engine.devices import Stack, stack_axes
 from optax_mup._engine.group import run_group
-from optax_mup._engine.job import MATRICES, Fields, Job, model_matrix
+from optax_mup._engine.job import MATRICES, Fields, Job, model_matrix, state_bytes
 from optax_mup._linalg import products
+from optax_mup._spec import ParamSpec
 
 # The bytes of one field's matrices that a device holds in stacks at a time.
 GROUP_BYTES = 2**29
 
 
 def _is_whole(job: Job) -> bool:
-    return job.leaf.hidden and not job.rule.entrywise
+    return job.spec.hidden and not job.rule.entrywise
+
+
+def _batch_key(spec: ParamSpec) -> ParamSpec:
+    """Without its path and numbers, so that the specs of leaves that can be stacked are equal."""
+    plain = {"scale": 1.0, "radius": None, "lr_multiplier": 1.0, "step_scaling": "mup"}
+    return dataclasses.replace(spec, path="", **plain)
 
 
 def _kind(job: Job, mesh: AbstractMesh) -> Hashable:
     """What the jobs of one stack share."""
-    # Specs on Auto axes cannot be seen, but `query` is sharded alike in every layer.
-    series = job.leaf.series if sharding.devices(mesh) > 1 and mesh.auto_axes else ""
-    matrix = jax.typeof(model_matrix(job.fields))
-    return job.rule, job.leaf.form, tuple(job.fields), matrix.dtype, matrix.sharding.spec, series
+    hidden_specs = sharding.devices(mesh) > 1 and mesh.auto_axes
+    family = job.spec.sharding_hint.family if hidden_specs else ""
+    matrix, key = jax.typeof(model_matrix(job.fields)), _batch_key(job.spec)
+    return job.rule, key, tuple(job.fields), matrix.dtype, matrix.sharding.spec, family
 
 
 def _bytes(jobs: Sequence[Job]) -> int:
     """Of jobs that are all of one kind."""
     dtype = products.working_dtype(model_matrix(jobs[0].fields).dtype)
-    return len(jobs) * math.prod(jobs[0].leaf.shape) * dtype.itemsize
+    matrix = math.prod(jobs[0].spec.shape) * dtype.itemsize
+    return len(jobs) * max(matrix, state_bytes(jobs[0].fields))
 
 
 def _stacks(same: list[Job], devices: int) -> Iterator[list[Job]]:
     # A multiple of `unit` leaves divides evenly among the devices. Equal stacks share a trace.
-    unit = devices // math.gcd(devices, math.prod(same[0].leaf.stack_shape))
+    unit = devices // math.gcd(devices, math.prod(same[0].spec.stack_shape))
     fitting = max(GROUP_BYTES * devices // (_bytes(same[:1]) * unit), 1)
     length = unit * math.ceil(len(same) / unit / math.ceil(len(same) / unit / fitting))
     return (same[start : start + length] for start in range(0, len(same), length))
@@ -53,7 +62,7 @@ def _groups(jobs: Sequence[Job], mesh: AbstractMesh) -> Iterator[list[list[Job]]
     # Stacks of one matrix shape can share a batch, but only within a group.
     shapes = collections.defaultdict(lambda: collections.defaultdict(list))
     for job in jobs:
-        sides = sorted((sum(job.leaf.in_sizes), sum(job.leaf.out_sizes)))
+        sides = sorted((sum(job.spec.in_sizes), sum(job.spec.out_sizes)))
         shapes[tuple(sides)][_kind(job, mesh)].append(job)
     devices = sharding.devices(mesh)
     budget, group, held = GROUP_BYTES * devices, [], 0
@@ -70,17 +79,17 @@ def _groups(jobs: Sequence[Job], mesh: AbstractMesh) -> Iterator[list[list[Job]]
 
 
 def _described(same: Sequence[Job]) -> Stack:
-    rule, leaf, fields, _ = same[0]
-    return Stack(rule, leaf.form, stack_axes(leaf, len(same), model_matrix(fields)))
+    rule, spec, fields, _ = same[0]
+    return Stack(rule, _batch_key(spec), stack_axes(spec, len(same), model_matrix(fields)))
 
 
 def run_jobs(
-    jobs: Sequence[Job], ns_dtype: jnp.dtype | None = None, **shared: Array
+    jobs: Sequence[Job], ns_dtype: jnp.dtype | None = None, **shared: Any
 ) -> dict[str, Fields]:
     """Each job's result by path, in float32 or float64. Every rule also gets `shared`."""
     matrices = [(job, name) for job in jobs for name in MATRICES if name in job.fields]
     for job, name in matrices:
-        sharding.refuse_shards(job.leaf.path, name, job.fields[name])
+        sharding.refuse_shards(job.spec.path, name, job.fields[name])
     mesh = sharding.mesh_of(job.fields[name] for job, name in matrices)
     results = {}
     for whole in (False, True):
@@ -90,9 +99,9 @@ def run_jobs(
             inputs = [[job.fields for job in stack] for stack in group]
             found, turn = run_group(plan, whole, ns_dtype, mesh, inputs, shared, turn)
             for stack, each in zip(group, found, strict=True):
-                results |= zip((job.leaf.path for job in stack), each, strict=True)
+                results |= zip((job.spec.path for job in stack), each, strict=True)
     for job in jobs:
         if job.factor is not None:
-            result = results[job.leaf.path]
+            result = results[job.spec.path]
             result["update"] *= jnp.asarray(job.factor, result["update"].dtype)
     return results

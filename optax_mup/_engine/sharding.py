@@ -1,12 +1,16 @@
 """What can be known of a mesh inside `jit`, and ways to work whatever its axis types are."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+# A rule's state array with fewer entries is not worth the collectives that would shard it.
+_SMALL_STATE = 256
 
 
 def mesh_of(arrays: Iterable[Any]) -> AbstractMesh:
@@ -46,12 +50,35 @@ def sharded_like(x: Array, model: Array) -> Array:
     return jnp.where(never, model.astype(x.dtype), x)
 
 
-def on_auto_axes(
-    function: Callable[..., tuple[Any, Any]], mesh: AbstractMesh, models: Any
-) -> Callable[..., Any]:
-    """Frees `function` of Explicit axes. It returns a tree like `models`, and one to replicate."""
-    if not mesh.explicit_axes:
-        return function
-    placed = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), models)
-    out = (placed, NamedSharding(mesh, PartitionSpec()))
+def spread(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> list[tuple[str, ...] | None]:
+    """Each mesh axis on the last array axis that it divides, if any."""
+    left, names = list(shape), [() for _ in shape]
+    for name, size in mesh.shape_tuple if math.prod(shape) >= _SMALL_STATE else ():
+        if size > 1 and (fitting := [axis for axis, n in enumerate(left) if n % size == 0]):
+            left[fitting[-1]] //= size
+            names[fitting[-1]] += (name,)
+    return [own or None for own in names]
+
+
+def state_spec(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> PartitionSpec:
+    """Where a rule's state array is kept between steps. Its shape alone decides."""
+    if len(shape) > 2 and shape[0] % mesh.size == 0 and math.prod(shape) >= _SMALL_STATE:
+        # This is how a stack is assigned to devices, so its state never has to move.
+        return PartitionSpec(tuple(moving_order(mesh)) or None)
+    return PartitionSpec(*spread(shape, mesh))
+
+
+def moving_order(mesh: AbstractMesh | Mesh) -> list[str]:
+    """Backwards, since an array axis that several mesh axes shard can give up only its last."""
+    return [name for name, size in reversed(mesh.shape_tuple) if size > 1]
+
+
+def on_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: Any) -> Any:
+    """Frees `function` of Explicit axes. `specs` is a prefix of its results' shardings."""
+
+    def placed(spec: PartitionSpec) -> NamedSharding:
+        explicit = ([n for n in jax.tree.leaves(x) if n in mesh.explicit_axes] for x in spec)
+        return NamedSharding(mesh, PartitionSpec(*(tuple(names) or None for names in explicit)))
+
+    out = jax.tree.map(placed, specs)
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)

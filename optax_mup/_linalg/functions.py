@@ -14,8 +14,7 @@ from optax_mup import _checks
 from optax_mup._linalg import clip, products, routes
 from optax_mup._linalg import msign as newton_schulz
 from optax_mup._linalg.routes import Route
-from optax_mup._linalg.shrink import Method
-from optax_mup._rules.shrinking import checked_k
+from optax_mup._linalg.shrink import TOP_K_METHODS, Method
 
 
 @functools.partial(jax.jit, static_argnames=("function", "options", "ns_dtype"))
@@ -80,6 +79,14 @@ def msign(
     """
     steps = _checks.count("ns_steps", ns_steps)
     return _on_matrices("x", newton_schulz.msign, (steps,), ns_dtype, x)
+
+
+def checked_k(method: str, k: int | None) -> int | None:
+    if method in TOP_K_METHODS:
+        return _checks.count("k", k, 1)
+    if k is not None:
+        raise ValueError(f"`k` has no effect on the method {method!r}. Pass `method='top_k'` too.")
+    return None
 
 
 def mclip(

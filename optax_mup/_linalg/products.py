@@ -1,8 +1,7 @@
 """Matrix products at a stated precision, and arithmetic that survives zeros and extreme scales.
 
 An unqualified float32 product rounds its operands to bfloat16 on a TPU and to TF32 on a GPU, so
-every full-width product in the library is either `fast` or `exact`. Call them through the module
-(`products.fast`): the tests emulate an accelerator's rounding by replacing `fast`.
+every full-width product in the library is either `fast` or `exact`.
 """
 
 import jax.numpy as jnp

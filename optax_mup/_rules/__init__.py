@@ -1,1 +1,1 @@
-"""The links of a chain: Optax state and schedules around the matrix routines."""
+"""One file for each rule: its maths for one matrix, its state and its docstring."""

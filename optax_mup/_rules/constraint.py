@@ -7,124 +7,109 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from optax_mup._checks import Radius
-from optax_mup._engine.job import Fields, Job, MatrixRule
-from optax_mup._engine.run import run_jobs
-from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
-from optax_mup._spec.resolve import resolve, resolve_at_init
-from optax_mup._spec.rules import Layout
-from optax_mup._trees import flatten
+from optax_mup._engine import Fields, Job, MatrixRule, run_jobs
 from optax_mup._rules import norms
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Model,
+    Selector,
+    at,
+    every,
+    zero_frozen,
+)
 from optax_mup._rules.states import State, in_rms
+from optax_mup._spec import DEFAULT_RADIUS, ParamSpec
+from optax_mup._trees import Arrays, flatten
 
-Link = optax.GradientTransformationExtraArgs
-Selector = Callable[[Leaf], bool]
 # From a leaf, its state and the step count to the numbers for its rule, `bound` among them.
-Numbers = Callable[[Leaf, Fields, Array], dict[str, Any]]
-# The keyword argument of `update` by which `check_chain` asks to see what passes through.
-WATCHER = "optax_mup_watcher"
+Numbers = Callable[[ParamSpec, Fields, Array], dict[str, Any]]
+# Begins the names that a constraint gives its values in a jaxpr. They compile to nothing.
+LABEL = "optax_mup:"
 
 
-def every(_: Leaf) -> bool:
-    return True
-
-
-def at(value: optax.ScalarOrSchedule, count: Array) -> Any:
-    return value(count) if callable(value) else value
-
-
-def radius_bound(radius: Radius, leaf: Leaf, state: Fields, rms: bool) -> Any:
+def radius_bound(radius: Radius, spec: ParamSpec, state: Fields, rms: bool) -> Any:
     """The absolute bound for a radius. At `init`, `state` holds the norm but no bound yet."""
-    radius = radius if leaf.radius is None else leaf.radius
+    radius = radius if spec.radius is None else spec.radius
     if not isinstance(radius, str):
-        return jnp.asarray(radius, state["norm"].dtype) * norms.unit(leaf, rms)
+        return jnp.asarray(radius, state["norm"].dtype) * norms.unit(spec, rms)
     if "bound" in state:
         return state["bound"]
     # A bound of 0 would pin a zero-initialised bias or projection for good.
-    return jnp.where(state["norm"] == 0, DEFAULT_RADIUS * norms.unit(leaf, rms), state["norm"])
-
-
-def require_params(name: str, params: Any) -> None:
-    if params is None:
-        raise ValueError(f"`{name}` needs the weights: call `update(grads, state, params)`.")
+    return jnp.where(state["norm"] == 0, DEFAULT_RADIUS * norms.unit(spec, rms), state["norm"])
 
 
 def constraint(
     name: str,
     state_type: type[State],
-    layout: Layout,
-    rule: Callable[[Leaf], MatrixRule],
+    rule: Callable[[ParamSpec], MatrixRule],
     numbers: Numbers,
     applies: Selector = every,
     k: int | None = None,
-    free: Callable[[Leaf, Array, Array], Job] | None = None,
-    learning_rate: optax.ScalarOrSchedule | None = None,
     ns_dtype: jnp.dtype | None = None,
-) -> Link:
-    """A link that replaces each update with the one that lands on the constrained weights.
+    rate: optax.ScalarOrSchedule | None = None,
+    free: Callable[[ParamSpec, Array, Array], Job] | None = None,
+) -> FlatTransformation:
+    """Replaces each update with the one that lands on the constrained weights.
 
+    `rate` is its own learning rate, if it has one, for `check_chain` to compare with the chain's.
     Unconstrained leaves pass, unless `free` makes a job of their update and the step count.
     """
     quantities = state_type._fields[1:]
 
-    def pack(flat: Any, count: Array, rows: dict[Leaf, Fields]) -> State:
-        def tree(quantity: str) -> Any:
-            return flat.mirror({leaf.path: row[quantity] for leaf, row in rows.items()})
+    def pack(model: Model, count: Any, rows: dict[str, Fields]) -> State:
+        columns = ({path: row[quantity] for path, row in rows.items()} for quantity in quantities)
+        return state_type(count, *map(model.tree.mirror, columns))
 
-        return state_type(count, *map(tree, quantities))
+    def shaped(spec: ParamSpec, value: Any, like: Array) -> Array:
+        return jnp.broadcast_to(jnp.asarray(value, like.dtype), spec.norm_shape)
 
-    def shaped(leaf: Leaf, value: Any, like: Array) -> Array:
-        return jnp.broadcast_to(jnp.asarray(value, like.dtype), leaf.norm_shape)
-
-    def init(params: optax.Params) -> State:
-        flat, count = flatten(params), jnp.zeros((), jnp.int32)
-        leaves = [leaf for leaf in resolve_at_init(flat, layout) if leaf.bounded and applies(leaf)]
-        measured = norms.measure(flat, leaves, functools.partial(in_rms, state_type), k, ns_dtype)
-        rows = {}
-        for leaf in leaves:
-            row = measured[leaf.path]
-            norm = row["norm"]
+    def init(model: Model) -> State:
+        count = jnp.zeros((), jnp.int32)
+        specs = [spec for spec in model.specs if spec.bounded and applies(spec)]
+        rms = functools.partial(in_rms, state_type)
+        rows = norms.measure(model.weights, specs, rms, k, ns_dtype)
+        for spec in specs:
+            row, norm = rows[spec.path], rows[spec.path]["norm"]
             # Each field gets its own buffer, since one buffer cannot be donated twice.
             blank = {q: jnp.zeros_like(norm, shape=() if q in "uv" else None) for q in quantities}
-            bound = shaped(leaf, numbers(leaf, row, count)["bound"], norm)
-            rows[leaf] = blank | row | {"bound": bound}
-        return pack(flat, count, rows)
+            bound = shaped(spec, numbers(spec, row, count)["bound"], norm)
+            rows[spec.path] = blank | row | {"bound": bound}
+        return pack(model, count, rows)
 
-    def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
-    ) -> tuple[optax.Updates, State]:
-        require_params(name, params)
-        flat, steps = flatten(params), flatten(updates)
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, State]:
         stored = {quantity: flatten(getattr(state, quantity)).arrays for quantity in quantities}
-        leaves = resolve(flat, layout)
+        weights = {path: model.weight(path, name) for path in updates}
+        if rate is not None:
+            checkpoint_name(jnp.asarray(at(rate, state.count)), f"{LABEL}{name}:rate:")
         rows, jobs = {}, []
-        for leaf in (leaf for leaf in leaves if leaf.bounded and applies(leaf)):
-            if leaf.path not in stored["norm"]:
-                raise ValueError(
-                    f"The state of `{name}` has no entry for {leaf.path!r}. Call `init` on the "
-                    "same parameters, with the same layout."
+        for spec in model.specs:
+            path = spec.path
+            if spec.bounded and applies(spec):
+                if path not in stored["norm"]:
+                    raise ValueError(
+                        f"The state of `{name}` has no entry for {path!r}. Call `init` on the "
+                        "same parameters, with the same layout."
+                    )
+                row = {quantity: stored[quantity][path] for quantity in quantities}
+                given = numbers(spec, row, state.count)
+                rows[path] = row | {"bound": shaped(spec, given["bound"], row["norm"])}
+                fields = {q: x for q, x in row.items() if spec.hidden or q not in "uv"} | given
+                step = checkpoint_name(updates[path], f"{LABEL}{name}:before:{path}")
+                jobs.append(
+                    Job(rule(spec), spec, fields | {"weight": weights[path], "update": step})
                 )
-            row = {quantity: stored[quantity][leaf.path] for quantity in quantities}
-            given = numbers(leaf, row, state.count)
-            rows[leaf] = row | {"bound": shaped(leaf, given["bound"], row["norm"])}
-            fields = {q: x for q, x in row.items() if leaf.hidden or q not in "uv"} | given
-            fields |= {"weight": flat.arrays[leaf.path], "update": steps.arrays[leaf.path]}
-            jobs.append(Job(rule(leaf), leaf, fields))
-        if free is not None:
-            unbound = [leaf for leaf in leaves if leaf.trained and not leaf.constrained]
-            jobs += [free(leaf, steps.arrays[leaf.path], state.count) for leaf in unbound]
+            elif free is not None and spec.trained and not spec.constrained:
+                jobs.append(free(spec, updates[path], state.count))
         results = run_jobs(jobs, ns_dtype, seed=state.count)
 
-        new = steps.arrays | {path: result.pop("update") for path, result in results.items()}
-        new |= {leaf.path: jnp.zeros_like(flat.arrays[leaf.path]) for leaf in leaves if leaf.frozen}
-        for leaf, row in rows.items():
-            row |= {q: x.astype(row[q].dtype) for q, x in results[leaf.path].items()}
-        new = {path: x.astype(flat.arrays[path].dtype) for path, x in new.items()}
-        if WATCHER in extra:
-            rate = None if learning_rate is None else at(learning_rate, state.count)
-            passed = {leaf.path: (steps.arrays[leaf.path], new[leaf.path]) for leaf in rows}
-            extra[WATCHER](name, rate, passed)
-        return steps.replace(new), pack(flat, jnp.asarray(optax.safe_increment(state.count)), rows)
+        new = zero_frozen(updates, model) | {p: found.pop("update") for p, found in results.items()}
+        new = {path: x.astype(weights[path].dtype) for path, x in new.items()}
+        for path, row in rows.items():
+            row |= {q: x.astype(row[q].dtype) for q, x in results[path].items()}
+            new[path] = checkpoint_name(new[path], f"{LABEL}{name}:after:{path}")
+        return new, pack(model, optax.safe_increment(state.count), rows)
 
-    return Link(init, update)
+    return FlatTransformation(init, update)

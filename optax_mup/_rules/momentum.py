@@ -1,18 +1,26 @@
-"""Stops parameters that no longer get a gradient, such as an expert that no token is routed to.
+"""Momentum and Adam's moments, each for its own parameters, by Optax's own transformations.
 
-A sign ignores its input's size, so a momentum that only decays keeps its parameter moving at full
-speed until it underflows, some 800 steps later.
+A sign ignores its input's size. So a parameter that no longer gets a gradient, such as an expert
+that no token is routed to, would move at full speed until its momentum underflows, some 800 steps
+later. Such a momentum is set to zero.
 """
 
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
-from optax_mup._engine.pieces import piece_index
-from optax_mup._spec.param import Leaf
-from optax_mup._trees import flatten
+from optax_mup._engine import piece_index
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Model,
+    Selector,
+    widened,
+)
+from optax_mup._spec import ParamSpec
+from optax_mup._trees import Arrays, flatten
 
 # The state has no field in which to count a parameter's idle steps, so all are checked at once this
 # often. A gradient that is skipped between two checks costs no momentum. The period is a prime, so
@@ -20,25 +28,50 @@ from optax_mup._trees import flatten
 _PERIOD = 31
 
 
-def _has_gradient(leaf: Leaf, gradient: Array) -> Array:
+def _has_gradient(spec: ParamSpec, gradient: Array) -> Array:
     """For each slice and piece, in a shape that broadcasts to the leaf's."""
-    index, sides = piece_index(leaf), leaf.in_axes + leaf.out_axes
+    index, sides = piece_index(spec), spec.in_axes + spec.out_axes
     cut = tuple(axis for axis in sides if index.shape[axis] > 1)
     found = jnp.any(gradient != 0, tuple(axis for axis in sides if axis not in cut), keepdims=True)
     if not cut:
         return found
     # With masks and not a reshape, since the cut axes may be sharded.
-    member = index[..., None] == np.arange(len(leaf.pieces))
+    member = index[..., None] == np.arange(len(spec.pieces))
     return jnp.any(jnp.any(found[..., None] & member, cut, keepdims=True) & member, -1)
 
 
-def drop_idle(momenta: Any, grads: Any, leaves: list[Leaf], count: Array) -> Any:
+def _drop_idle(momenta: Any, grads: Arrays, model: Model, count: Array) -> Any:
     """At every `_PERIOD`th step, zeroes the momentum of each slice whose gradient is all zeros."""
-    flat, gradients, kept = flatten(momenta), flatten(grads).arrays, {}
-    waiting = count % _PERIOD != _PERIOD - 1
-    for leaf in leaves:
+    flat, kept, waiting = flatten(momenta), {}, count % _PERIOD != _PERIOD - 1
+    for spec in model.specs:
         # The rows of a table go idle one by one, which is for Adam to handle.
-        if leaf.path in flat.arrays and leaf.trained and leaf.role not in ("embedding", "head"):
-            keep = waiting | _has_gradient(leaf, gradients[leaf.path])
-            kept[leaf.path] = jnp.where(keep, flat.arrays[leaf.path], 0)
+        if spec.path in flat.arrays and spec.trained and spec.role not in ("embedding", "head"):
+            keep = waiting | _has_gradient(spec, grads[spec.path])
+            kept[spec.path] = jnp.where(keep, flat.arrays[spec.path], 0)
     return flat.replace(kept)
+
+
+def average(uses_adam: Selector, **transforms: optax.GradientTransformation) -> FlatTransformation:
+    """`transforms` are `adam` and, unless every leaf uses that, `momentum`."""
+
+    def partition(model: Model) -> optax.GradientTransformation:
+        def label(spec: ParamSpec) -> str:
+            return "frozen" if spec.frozen else "adam" if uses_adam(spec) else "momentum"
+
+        labels = model.tree.mirror({spec.path: label(spec) for spec in model.specs})
+        # As a function, since Optax would call an Equinox module of labels.
+        return optax.partition({**transforms, "frozen": optax.identity()}, lambda _: labels)
+
+    def init(model: Model) -> optax.OptState:
+        return partition(model).init(model.tree.replace(widened(model.weights, model.weights)))
+
+    def update(grads: Arrays, state: Any, model: Model) -> tuple[Arrays, optax.OptState]:
+        if "momentum" in transforms:
+            inner = state.inner_states
+            old, count = inner["momentum"].inner_state.trace, inner["adam"].inner_state.count
+            momentum = optax.MaskedState(optax.TraceState(_drop_idle(old, grads, model, count)))
+            state = state._replace(inner_states={**inner, "momentum": momentum})
+        averaged, state = partition(model).update(model.tree.replace(grads), state)
+        return flatten(averaged).arrays, state
+
+    return FlatTransformation(init, update)

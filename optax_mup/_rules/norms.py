@@ -6,19 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_mup._engine.pieces import per_piece
-from optax_mup._engine.job import Fields, Job, MatrixRule
-from optax_mup._engine.run import run_jobs
-from optax_mup._spec.param import Leaf
-from optax_mup._trees import Flat
+from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs
 from optax_mup._linalg import blocks, top, top_k
 from optax_mup._linalg.routes import Route
+from optax_mup._spec import ParamSpec
+from optax_mup._trees import Arrays
 
 # Norms are measured seldom, so compiling fewer shapes is worth much padding.
 _PADDING = 2**27
-
-# Says which leaves are measured in RMS.
-InRms = Callable[[Leaf], bool]
 
 
 def _spectral(k: int | None, route: Route, weight: Array) -> Fields:
@@ -43,27 +38,23 @@ def _rms(weight: Array) -> Fields:
 
 
 def measure(
-    flat: Flat,
-    leaves: Iterable[Leaf],
-    in_rms: InRms = lambda _: False,
+    weights: Arrays,
+    specs: Iterable[ParamSpec],
+    in_rms: Callable[[ParamSpec], bool],
     k: int | None = None,
     ns_dtype: np.dtype | None = None,
 ) -> dict[str, Fields]:
     """Each leaf's `norm`, and for a spectral norm of a hidden matrix the top `u` and `v`."""
 
-    def rule(leaf: Leaf) -> MatrixRule:
-        if in_rms(leaf):
+    def rule(spec: ParamSpec) -> MatrixRule:
+        if in_rms(spec):
             return MatrixRule(_rms, entrywise=True)
-        return (
-            MatrixRule(_spectral, (k,), padding=None if k else _PADDING)
-            if leaf.hidden
-            else MatrixRule(_largest_block)
-        )
+        spectral = MatrixRule(_spectral, (k,), padding=None if k else _PADDING)
+        return spectral if spec.hidden else MatrixRule(_largest_block)
 
-    return run_jobs(
-        [Job(rule(leaf), leaf, {"weight": flat.arrays[leaf.path]}) for leaf in leaves], ns_dtype
-    )
+    jobs = [Job(rule(spec), spec, {"weight": weights[spec.path]}) for spec in specs]
+    return run_jobs(jobs, ns_dtype)
 
 
-def unit(leaf: Leaf, rms: bool) -> np.ndarray:
-    return per_piece(leaf, "rms_unit" if rms else "unit")
+def unit(spec: ParamSpec, rms: bool) -> np.ndarray:
+    return per_piece(spec, "rms_unit" if rms else "unit")

@@ -8,15 +8,21 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._engine.job import Fields
-from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
-from optax_mup._spec.rules import Layout, LayoutLike, as_layout
+from optax_mup._engine import Fields
 from optax_mup._linalg import blocks, clip
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules import shrinking
-from optax_mup._rules.constraint import Link, Selector, constraint, every, radius_bound
+from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Selector,
+    Transformation,
+    every,
+    on_trees,
+)
 from optax_mup._rules.shrinking import Method, Shrinking
+from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
 
 def _clip_matrix(
@@ -48,23 +54,15 @@ def _clip_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
     return {"update": update - clip.excess(norm, bound) * moved, "norm": jnp.minimum(norm, bound)}
 
 
-def post_clip(radius: Radius, how: Shrinking, layout: Layout, applies: Selector = every) -> Link:
+def post_clip(radius: Radius, how: Shrinking, applies: Selector = every) -> FlatTransformation:
     _checks.radius(radius)
 
-    def numbers(leaf: Leaf, state: Fields, _: Array) -> dict[str, Any]:
-        return {"bound": radius_bound(radius, leaf, state, how.rms)}
+    def numbers(spec: ParamSpec, state: Fields, _: Array) -> dict[str, Any]:
+        return {"bound": radius_bound(radius, spec, state, how.rms)}
 
     rule = how.rule(_clip_matrix, clip_blocks, _clip_rms)
-    return constraint(
-        "spectral_post_clip",
-        how.state_type,
-        layout,
-        rule,
-        numbers,
-        applies,
-        how.k,
-        ns_dtype=how.ns_dtype,
-    )
+    name = "spectral_post_clip"
+    return constraint(name, how.state_type, rule, numbers, applies, how.k, how.ns_dtype)
 
 
 def spectral_post_clip(
@@ -76,7 +74,7 @@ def spectral_post_clip(
     ns_steps: int | None = None,
     ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """Clips each parameter's singular values at `radius` units, after its step.
 
     It goes last in a chain, after `optax.scale_by_learning_rate`, and needs `params`. A step that
@@ -95,11 +93,11 @@ def spectral_post_clip(
 
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
-      >>> params, link = {"w": jnp.eye(2)}, mup.spectral_post_clip(2.0)
+      >>> params, tx = {"w": jnp.eye(2)}, mup.spectral_post_clip(2.0)
       >>> step = {"w": jnp.diag(jnp.array([4.0, 0.5]))}
-      >>> updates, _ = link.update(step, link.init(params), params)
+      >>> updates, _ = tx.update(step, tx.init(params), params)
       >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
       [2.  1.5]
     """
     how = shrinking.checked(method, k, estimator, ns_steps, ns_dtype)
-    return post_clip(radius, how, as_layout(layout))
+    return on_trees(post_clip(radius, how), as_layout(layout), by_params=True)

@@ -9,17 +9,22 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine.pieces import per_piece
-from optax_mup._engine.job import Fields
-from optax_mup._spec.param import Leaf
-from optax_mup._spec.rules import Layout, LayoutLike, as_layout
+from optax_mup._engine import Fields, per_piece
 from optax_mup._linalg import blocks, products, shrink
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
-from optax_mup._rules import norms
-from optax_mup._rules import shrinking
-from optax_mup._rules.constraint import Link, Selector, at, constraint, every, radius_bound
+from optax_mup._rules import norms, shrinking
+from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Selector,
+    Transformation,
+    at,
+    every,
+    on_trees,
+)
 from optax_mup._rules.shrinking import Method, Shrinking
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 
 def _decayed(update: Array, found: Fields, bound: Array, least_bound: Array, **_: Array) -> Fields:
@@ -40,16 +45,8 @@ def _decay_matrix(
     seed: Array,
     **rest: Array,
 ) -> Fields:
-    removed, top = shrink.shrink(
-        route,
-        weight,
-        lambda _: fraction,
-        how.warm(v),
-        seed,
-        how.method,
-        how.estimator,
-        how.ns_steps,
-    )
+    options = (how.warm(v), seed, how.method, how.estimator, how.ns_steps)
+    removed, top = shrink.shrink(route, weight, lambda _: fraction, *options)
     return _decayed(update - removed, how.found(top), **rest)
 
 
@@ -77,22 +74,21 @@ def pre_decay(
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule | Literal["initial"],
     how: Shrinking,
-    layout: Layout,
     applies: Selector = every,
-) -> Link:
+) -> FlatTransformation:
     """With "initial", each parameter decays at the rate that makes its first norm the bound."""
     check_decay(learning_rate, 0.0 if isinstance(weight_decay, str) else weight_decay)
 
-    def numbers(leaf: Leaf, state: Fields, count: Array) -> dict[str, Any]:
+    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
         dtype = state["norm"].dtype
         # The step at learning rate 1, in the norm that is bounded.
-        growth = per_piece(leaf, "step") / per_piece(leaf, "unit") * norms.unit(leaf, how.rms)
-        growth = jnp.asarray(growth / leaf.lr_multiplier, dtype)
-        if isinstance(leaf.radius, float):
-            check_decay(learning_rate, leaf.lr_multiplier / leaf.radius)
-            decay = jnp.asarray(1 / leaf.radius, dtype)
-        elif leaf.radius == "initial" or isinstance(weight_decay, str):
-            decay = growth / radius_bound("initial", leaf, state, how.rms)
+        growth = per_piece(spec, "step") / per_piece(spec, "unit") * norms.unit(spec, how.rms)
+        growth = jnp.asarray(growth / spec.lr_multiplier, dtype)
+        if isinstance(spec.radius, float):
+            check_decay(learning_rate, spec.lr_multiplier / spec.radius)
+            decay = jnp.asarray(1 / spec.radius, dtype)
+        elif spec.radius == "initial" or isinstance(weight_decay, str):
+            decay = growth / radius_bound("initial", spec, state, how.rms)
         else:
             decay = jnp.asarray(at(weight_decay, count), dtype)
         earlier = state.get("bound", 0)
@@ -102,22 +98,12 @@ def pre_decay(
         # A fixed decay promises max(‖W₀‖, step / λ) for good. One that may rise lets the bound
         # follow the norm down, or else the first step of a warm-up would set it.
         least = bound if isinstance(weight_decay, Real | str) else balance
-        rate = jnp.asarray(at(learning_rate, count), dtype) * leaf.lr_multiplier
+        rate = jnp.asarray(at(learning_rate, count), dtype) * spec.lr_multiplier
         return {"bound": bound, "least_bound": least, "fraction": jnp.clip(rate * decay, 0, 1)}
 
     rule = how.rule(_decay_matrix, _decay_blocks, _decay_rms)
-    name = "spectral_pre_decay"
-    return constraint(
-        name,
-        how.state_type,
-        layout,
-        rule,
-        numbers,
-        applies,
-        how.k,
-        learning_rate=learning_rate,
-        ns_dtype=how.ns_dtype,
-    )
+    name, state = "spectral_pre_decay", how.state_type
+    return constraint(name, state, rule, numbers, applies, how.k, how.ns_dtype, learning_rate)
 
 
 def spectral_pre_decay(
@@ -130,12 +116,12 @@ def spectral_pre_decay(
     ns_steps: int | None = None,
     ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """Lowers each parameter's largest singular values by the fraction `ηλ`, before its step.
 
     With steps of at most `η` units, as from `scale_by_msign`, no norm passes `1 / λ` units or its
     initial value, whichever is larger. Ordinary weight decay promises the same, but shrinks the
-    whole spectrum. Unlike Optax's decay, this link goes last, after `optax.scale_by_learning_rate`.
+    whole spectrum. Unlike Optax's decay, this goes last, after `optax.scale_by_learning_rate`.
 
     Args:
       learning_rate: η, the same number or schedule that scales the step.
@@ -150,11 +136,11 @@ def spectral_pre_decay(
 
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
-      >>> params, link = {"w": jnp.diag(jnp.array([2.0, 1.0]))}, mup.spectral_pre_decay(0.1, 0.5)
-      >>> updates, _ = link.update({"w": jnp.zeros((2, 2))}, link.init(params), params)
+      >>> params, tx = {"w": jnp.diag(jnp.array([2.0, 1.0]))}, mup.spectral_pre_decay(0.1, 0.5)
+      >>> updates, _ = tx.update({"w": jnp.zeros((2, 2))}, tx.init(params), params)
       >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
       [1.9 1. ]
     """
     _checks.rate("weight_decay", weight_decay)
     how = shrinking.checked(method, k, estimator, ns_steps, ns_dtype)
-    return pre_decay(learning_rate, weight_decay, how, as_layout(layout))
+    return on_trees(pre_decay(learning_rate, weight_decay, how), as_layout(layout), by_params=True)

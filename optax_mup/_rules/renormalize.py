@@ -8,15 +8,19 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._engine.job import SOLVER_PADDING, Fields, MatrixRule
-from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
-from optax_mup._spec.rules import LayoutLike, as_layout
+from optax_mup._engine import SOLVER_PADDING, Fields, MatrixRule
 from optax_mup._linalg import blocks, clip, products, top
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
-from optax_mup._rules.constraint import Link, constraint, radius_bound
+from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Transformation,
+    on_trees,
+)
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.states import HiddenRmsState, SpectralState
+from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
 Norm = Literal["spectral", "rms"]
 
@@ -47,6 +51,26 @@ def _retract_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fiel
     return _land(weight, update, blocks.rms(weight + update), bound)
 
 
+def rescale(
+    radius: Radius, norm: Norm, estimator: Estimator = "krylov", ns_dtype: DTypeLike | None = None
+) -> FlatTransformation:
+    _checks.radius(radius)
+    _checks.choice("norm", norm, get_args(Norm))
+    _checks.choice("estimator", estimator, get_args(Estimator))
+    rms = norm == "rms"
+    spectral = MatrixRule(retract, (estimator,), padding=SOLVER_PADDING)
+    hidden = MatrixRule(_retract_rms, entrywise=True) if rms else spectral
+
+    def numbers(spec: ParamSpec, state: Fields, _: Array) -> dict[str, Any]:
+        return {"bound": radius_bound(radius, spec, state, rms and spec.hidden)}
+
+    def rule(spec: ParamSpec) -> MatrixRule:
+        return hidden if spec.hidden else MatrixRule(clip_blocks)
+
+    state = HiddenRmsState if rms else SpectralState
+    return constraint("renormalize", state, rule, numbers, ns_dtype=_checks.ns_dtype(ns_dtype))
+
+
 def renormalize(
     radius: Radius = DEFAULT_RADIUS,
     *,
@@ -54,7 +78,7 @@ def renormalize(
     estimator: Estimator = "krylov",
     ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """Rescales each hidden matrix to `radius` units after its step, and clips the other roles.
 
     It goes last in a chain, after `optax.scale_by_learning_rate`, and needs `params`.
@@ -66,21 +90,5 @@ def renormalize(
       ns_dtype: the storage type of that search, as for `msign`.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
     """
-    _checks.radius(radius)
-    _checks.choice("norm", norm, get_args(Norm))
-    _checks.choice("estimator", estimator, get_args(Estimator))
-    rms = norm == "rms"
-    spectral = MatrixRule(retract, (estimator,), padding=SOLVER_PADDING)
-    hidden = MatrixRule(_retract_rms, entrywise=True) if rms else spectral
-
-    def numbers(leaf: Leaf, state: Fields, _: Array) -> dict[str, Any]:
-        return {"bound": radius_bound(radius, leaf, state, rms and leaf.hidden)}
-
-    return constraint(
-        "renormalize",
-        HiddenRmsState if rms else SpectralState,
-        as_layout(layout),
-        lambda leaf: hidden if leaf.hidden else MatrixRule(clip_blocks),
-        numbers,
-        ns_dtype=_checks.ns_dtype(ns_dtype),
-    )
+    rule = rescale(radius, norm, estimator, ns_dtype)
+    return on_trees(rule, as_layout(layout), by_params=True)

@@ -8,13 +8,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine.job import SOLVER_PADDING, Fields, MatrixRule
-from optax_mup._spec.param import Leaf
+from optax_mup._engine import SOLVER_PADDING, Fields, MatrixRule
 from optax_mup._linalg import shrink
+from optax_mup._linalg.functions import checked_k
 from optax_mup._linalg.msign import DEFAULT_STEPS
 from optax_mup._linalg.top import Estimator, Top
 from optax_mup._rules import norms
 from optax_mup._rules.states import RmsState, SpectralState, State
+from optax_mup._spec import ParamSpec
 
 Method = shrink.Method | Literal["rms"]
 _METHODS = (*get_args(shrink.Method), "rms")
@@ -41,13 +42,13 @@ class Shrinking(NamedTuple):
         matrix: Callable[..., Fields],
         blocks: Callable[..., Fields],
         rms: Callable[..., Fields],
-    ) -> Callable[[Leaf], MatrixRule]:
+    ) -> Callable[[ParamSpec], MatrixRule]:
         if self.rms:
             return lambda _: MatrixRule(rms, entrywise=True)
         hidden = MatrixRule(
             matrix, (self,), padding=SOLVER_PADDING if self.method == "matmul" else None
         )
-        return lambda leaf: hidden if leaf.hidden else MatrixRule(blocks)
+        return lambda spec: hidden if spec.hidden else MatrixRule(blocks)
 
     def warm(self, v: Array) -> Array:
         """The stored vectors, without the padding of a matrix that has fewer than `k`."""
@@ -74,11 +75,3 @@ def checked(
     _checks.choice("estimator", estimator, get_args(Estimator))
     steps = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS)
     return Shrinking(method, checked_k(method, k), estimator, steps, _checks.ns_dtype(ns_dtype))
-
-
-def checked_k(method: str, k: int | None) -> int | None:
-    if method in shrink.TOP_K_METHODS:
-        return _checks.count("k", k, 1)
-    if k is not None:
-        raise ValueError(f"`k` has no effect on the method {method!r}. Pass `method='top_k'` too.")
-    return None

@@ -8,20 +8,25 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._engine.pieces import per_piece
-from optax_mup._engine.job import SOLVER_PADDING, Fields, Job, MatrixRule
-from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
-from optax_mup._spec.rules import Layout, LayoutLike, as_layout
+from optax_mup._engine import SOLVER_PADDING, Fields, Job, MatrixRule, per_piece
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.tangent import Solver, tangent_direction
 from optax_mup._linalg.top import Estimator
-from optax_mup._rules.constraint import Link, at, constraint, radius_bound
+from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Transformation,
+    at,
+    every,
+    on_trees,
+)
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.renormalize import retract
 from optax_mup._rules.states import SphereState
 from optax_mup._rules.steepest import steepest_job
+from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
 
 def _step_matrix(
@@ -54,9 +59,8 @@ def sphere(
     estimator: Estimator,
     ns_steps: int | None,
     ns_dtype: DTypeLike | None,
-    layout: Layout,
     others_stepped: bool,
-) -> Link:
+) -> FlatTransformation:
     """With `others_stepped`, updates off the sphere are finished steps that need at most a clip."""
     _checks.rate("learning_rate", learning_rate)
     _checks.radius(radius)
@@ -68,25 +72,20 @@ def sphere(
     )
     others = MatrixRule(clip_blocks if others_stepped else _step_blocks)
 
-    def numbers(leaf: Leaf, state: Fields, count: Array) -> dict[str, Any]:
-        length = at(learning_rate, count) * per_piece(leaf, "step").astype(state["norm"].dtype)
-        return {"bound": radius_bound(radius, leaf, state, rms=False), "length": length}
+    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
+        length = at(learning_rate, count) * per_piece(spec, "step").astype(state["norm"].dtype)
+        return {"bound": radius_bound(radius, spec, state, rms=False), "length": length}
 
-    def rule(leaf: Leaf) -> MatrixRule:
-        return hidden if leaf.hidden else others
+    def rule(spec: ParamSpec) -> MatrixRule:
+        return hidden if spec.hidden else others
 
-    def free(leaf: Leaf, update: Array, count: Array) -> Job:
-        return steepest_job(leaf, update, at(learning_rate, count), steps)
+    def free(spec: ParamSpec, update: Array, count: Array) -> Job:
+        return steepest_job(spec, update, at(learning_rate, count), steps)
 
+    name, storage = "spectral_sphere_retract", _checks.ns_dtype(ns_dtype)
+    unbound = None if others_stepped else free
     return constraint(
-        "spectral_sphere_retract",
-        SphereState,
-        layout,
-        rule,
-        numbers,
-        free=None if others_stepped else free,
-        learning_rate=learning_rate,
-        ns_dtype=_checks.ns_dtype(ns_dtype),
+        name, SphereState, rule, numbers, every, None, storage, learning_rate, unbound
     )
 
 
@@ -99,10 +98,10 @@ def spectral_sphere_retract(
     ns_steps: int | None = None,
     ns_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
-) -> Link:
+) -> Transformation:
     """Steps each hidden matrix along the sphere `‖W‖₂ = radius × unit`, then rescales it onto it.
 
-    Other roles take their own steepest step and are clipped. The link goes last, after momentum and
+    Other roles take their own steepest step and are clipped. It goes last, after momentum and
     `optax.scale_by_learning_rate`. It reads only its input's direction, and sets the length itself.
 
     Args:
@@ -123,6 +122,7 @@ def spectral_sphere_retract(
       >>> print(jnp.diag(params["w"] + updates["w"]).round(2))
       [2.  0.9]
     """
-    return sphere(
-        learning_rate, radius, solver, estimator, ns_steps, ns_dtype, as_layout(layout), False
+    rule = sphere(
+        learning_rate, radius, solver, estimator, ns_steps, ns_dtype, others_stepped=False
     )
+    return on_trees(rule, as_layout(layout), by_params=True)

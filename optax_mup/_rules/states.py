@@ -1,4 +1,4 @@
-"""The constraints' optimizer states. Checkpoints hold these fields, so they never change.
+"""The rules' optimizer states. Checkpoints hold these fields, so they never change.
 
 Every field but `count` mirrors the parameters, with `optax.MaskedNode` for those left alone.
 `bound` and `norm` are absolute, with one number for each stacked slice and piece; a `bound` of 0
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from optax_mup._spec.param import Leaf
+from optax_mup._spec import ParamSpec
 
 
 class SpectralState(NamedTuple):
@@ -49,8 +49,18 @@ class HiddenRmsState(RmsState):
     __slots__ = ()
 
 
+class PerMatrixState(NamedTuple):
+    """Of `per_matrix`. It mirrors the parameters, with the inner state in place of each matrix.
+
+    Those states' arrays begin with the leaf's stack axes, and then any axis of pieces. Pieces of
+    several sizes have a tuple of such states, one for each run of equal neighbours.
+    """
+
+    inner_states: Any
+
+
 State = SpectralState | SphereState | RmsState
 
 
-def in_rms(state_type: type[State], leaf: Leaf) -> bool:
-    return state_type is RmsState or (state_type is HiddenRmsState and leaf.hidden)
+def in_rms(state_type: type[State], spec: ParamSpec) -> bool:
+    return state_type is RmsState or (state_type is HiddenRmsState and spec.hidden)

@@ -2,24 +2,28 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine.pieces import piece_index
-from optax_mup._engine.job import Fields, Job, MatrixRule
-from optax_mup._engine.run import run_jobs
-from optax_mup._spec.param import Leaf
-from optax_mup._spec.resolve import resolve, resolve_at_init
-from optax_mup._spec.rules import Layout, LayoutLike, as_layout
-from optax_mup._trees import flatten
+from optax_mup._engine import Fields, Job, MatrixRule, piece_index, run_jobs
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS, msign
 from optax_mup._linalg.routes import Route
-from optax_mup._rules.constraint import Link, Selector, every
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Model,
+    Selector,
+    Transformation,
+    every,
+    none,
+    on_trees,
+    zero_frozen,
+)
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
+from optax_mup._trees import Arrays
 
 
 def _sign_matrix(ns_steps: int, route: Route, update: Array, **_: Array) -> Fields:
@@ -30,56 +34,36 @@ def _sign_blocks(update: Array, **_: Array) -> Fields:
     return {"update": blocks.sign(update)}
 
 
-def steepest_job(leaf: Leaf, direction: Array, rate: Any, ns_steps: int) -> Job:
+def steepest_job(spec: ParamSpec, direction: Array, rate: Any, ns_steps: int) -> Job:
     """The job that takes `direction` to its sign, `rate` units long."""
     hidden = MatrixRule(_sign_matrix, (ns_steps,), either_way=True, padding=0, scale_free=True)
-    lengths = np.array([piece.step for piece in leaf.pieces])[piece_index(leaf)]
-    rule = hidden if leaf.hidden else MatrixRule(_sign_blocks)
-    return Job(rule, leaf, {"update": direction}, factor=rate * lengths)
+    lengths = np.array([piece.step for piece in spec.pieces])[piece_index(spec)]
+    rule = hidden if spec.hidden else MatrixRule(_sign_blocks)
+    return Job(rule, spec, {"update": direction}, factor=rate * lengths)
 
 
 def scale_to_units(
-    ns_steps: int | None,
-    ns_dtype: DTypeLike | None,
-    layout: Layout,
-    steepest: Selector,
-    adam: Selector = lambda _: False,
-) -> Link:
+    ns_steps: int | None, ns_dtype: DTypeLike | None, steepest: Selector, adam: Selector
+) -> FlatTransformation:
     """Takes the sign of the `steepest` leaves, and multiplies the `adam` ones by muP's factor."""
-    steps = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS)
-    storage = _checks.ns_dtype(ns_dtype)
+    steps, storage = _checks.count("ns_steps", ns_steps, DEFAULT_STEPS), _checks.ns_dtype(ns_dtype)
 
-    def init(params: optax.Params) -> optax.EmptyState:
-        resolve_at_init(flatten(params), layout)
-        return optax.EmptyState()
-
-    def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **_: Any
-    ) -> tuple[optax.Updates, optax.EmptyState]:
-        flat = flatten(updates)
-        new, jobs = dict(flat.arrays), []
-        for leaf in resolve(flat, layout):
-            if leaf.frozen:
-                new[leaf.path] = jnp.zeros(leaf.shape, float_or(new[leaf.path].dtype))
-            elif leaf.trained and adam(leaf):
-                new[leaf.path] *= leaf.adam_factor
-            elif leaf.trained and steepest(leaf):
-                jobs.append(steepest_job(leaf, new[leaf.path], 1.0, steps))
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
+        new, jobs = zero_frozen(updates, model), []
+        for spec in model.specs:
+            if spec.trained and adam(spec):
+                new[spec.path] = new[spec.path] * spec.adam_factor
+            elif spec.trained and steepest(spec):
+                jobs.append(steepest_job(spec, new[spec.path], 1.0, steps))
         signs = run_jobs(jobs, storage)
-        new |= {path: found["update"].astype(new[path].dtype) for path, found in signs.items()}
-        return flat.replace(new), state
+        return new | {p: sign["update"].astype(new[p].dtype) for p, sign in signs.items()}, state
 
-    return Link(init, update)
-
-
-def float_or(dtype: Any) -> Any:
-    """The gradient of an integer leaf has the dtype `float0`, which supports no arithmetic."""
-    return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
+    return FlatTransformation(lambda _: optax.EmptyState(), update)
 
 
 def scale_by_msign(
     *, ns_steps: int | None = None, ns_dtype: DTypeLike | None = None, layout: LayoutLike = None
-) -> Link:
+) -> Transformation:
     """Replaces each update by the steepest direction in its role's norm, one unit long.
 
     That is `sqrt(out / in) UVᵀ` for a hidden matrix, and rows, columns or entries of fixed size for
@@ -92,8 +76,8 @@ def scale_by_msign(
 
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
-      >>> grads, link = {"scale": jnp.array([-3.0, 1e-4])}, mup.scale_by_msign()
-      >>> print(link.update(grads, link.init(grads))[0]["scale"])
+      >>> grads, tx = {"scale": jnp.array([-3.0, 1e-4])}, mup.scale_by_msign()
+      >>> print(tx.update(grads, tx.init(grads))[0]["scale"])
       [-1.  1.]
     """
-    return scale_to_units(ns_steps, ns_dtype, as_layout(layout), every)
+    return on_trees(scale_to_units(ns_steps, ns_dtype, every, none), as_layout(layout))

@@ -7,44 +7,34 @@ import jax.numpy as jnp
 import optax
 
 from optax_mup import _checks
-from optax_mup._spec.resolve import resolve
-from optax_mup._spec.rules import Layout, is_function, is_under
-from optax_mup._trees import flatten, path_of
-from optax_mup._rules.constraint import Link, Selector, at, require_params
-
-
-def _switches(mask: Any, params: Any) -> dict[str, Any]:
-    """An Optax mask by path prefix."""
-    mask = True if mask is None else mask(params) if is_function(mask) else mask
-    return {path_of(keys): on for keys, on in jax.tree.leaves_with_path(mask)}
+from optax_mup._rules.flat import FlatTransformation, Model, Selector, at
+from optax_mup._trees import Arrays, is_function, path_of, prefixes
 
 
 def add_weight_decay(
-    weight_decay: optax.ScalarOrSchedule, mask: Any, layout: Layout, applies: Selector, alone: bool
-) -> Link:
+    weight_decay: optax.ScalarOrSchedule, mask: Any, applies: Selector, alone: bool
+) -> FlatTransformation:
     """Adds `λW`. If decay is `alone` in bounding the weights, a rule's radius is 1 / λ."""
     off = _checks.rate("weight_decay", weight_decay) == 0
 
-    def init(params: optax.Params) -> optax.ScaleByScheduleState:
-        return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
-
-    def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **_: Any
-    ) -> tuple[optax.Updates, optax.ScaleByScheduleState]:
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
         counted = optax.ScaleByScheduleState(optax.safe_increment(state.count))
         if off:
             return updates, counted
-        require_params("weight_decay", params)
-        flat, steps, switches = flatten(params), flatten(updates), _switches(mask, params)
-        decay, new = at(weight_decay, state.count), {}
-        for leaf in (leaf for leaf in resolve(flat, layout) if leaf.bounded and applies(leaf)):
-            on = [on for prefix, on in switches.items() if is_under(prefix, leaf.path)]
+        tree = mask(model.tree.replace(model.weights)) if is_function(mask) else mask
+        leaves = jax.tree.leaves_with_path(True if mask is None else tree)
+        switches = {path_of(keys): on for keys, on in leaves}
+        decay, new = at(weight_decay, state.count), dict(updates)
+        for spec in (spec for spec in model.specs if spec.bounded and applies(spec)):
+            on = [switches[prefix] for prefix in prefixes(spec.path) if prefix in switches]
             if not on:
-                raise ValueError(f"`mask` has no entry for {leaf.path!r}. Make it from the params.")
-            own = (decay > 0) / leaf.radius if alone and isinstance(leaf.radius, float) else decay
-            step = steps.arrays[leaf.path]
-            rate = jnp.asarray(on[0] * own * leaf.lr_multiplier, step.dtype)
-            new[leaf.path] = step + rate * flat.arrays[leaf.path].astype(step.dtype)
-        return steps.replace(new), counted
+                raise ValueError(f"`mask` has no entry for {spec.path!r}. Make it from the params.")
+            own = (decay > 0) / spec.radius if alone and isinstance(spec.radius, float) else decay
+            step, weight = updates[spec.path], model.weight(spec.path, "weight_decay")
+            rate = jnp.asarray(on[0] * own * spec.lr_multiplier, step.dtype)
+            new[spec.path] = step + rate * weight.astype(step.dtype)
+        return new, counted
 
-    return Link(init, update)
+    return FlatTransformation(
+        lambda _: optax.ScaleByScheduleState(jnp.zeros((), jnp.int32)), update
+    )

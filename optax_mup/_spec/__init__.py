@@ -1,1 +1,6 @@
-"""From a tree of parameters to batches of matrices and back."""
+"""What each parameter is. It reads paths, shapes and layer types, and never a value."""
+
+from optax_mup._spec.layout import Layout, LayoutLike, as_layout
+from optax_mup._spec.param import DEFAULT_RADIUS, ParamSpec
+from optax_mup._spec.resolve import headless_warning, resolve, specs_of
+from optax_mup._spec.rules import Rule

@@ -1,13 +1,13 @@
 """What a parameter is to the optimizer: a stack of block-diagonal matrices, and their units."""
 
+import functools
 import math
-import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Role = Literal["hidden", "embedding", "head", "gain", "bias"]
 StepScaling = Literal["mup", "optax", "adam_rms"]
-Axes = tuple[int, ...]
+Axes = Shape = tuple[int, ...]
 
 # docs/results.md has the runs behind these.
 DEFAULT_RADIUS = 2.0
@@ -31,44 +31,62 @@ class Piece(NamedTuple):
         return self.unit / math.sqrt(max(self.fan_in, self.fan_out))
 
 
+class ShardingHint(NamedTuple):
+    """A guess at what Auto mesh axes hide. A wrong one costs communication, and nothing else."""
+
+    # Parameters with the same family are taken to be sharded alike.
+    family: str = ""
+    # Whether the first stack axis counts experts, and so is likely to be sharded.
+    experts: bool = False
+
+
 @dataclass(frozen=True)
-class Leaf:
-    """A parameter with every choice made. Axes that are neither in nor out are stack axes."""
+class ParamSpec:
+    """How one parameter is treated, as `mup.resolve` returns it. Only these fields are public.
+
+    Axes are tuples of non-negative numbers.
+
+    Attributes:
+      path: where it is in the tree, such as "blocks/0/up/kernel".
+      shape: that of its array.
+      role: "hidden", "embedding", "head", "gain" or "bias".
+      in_axes: the axes that are summed over, or an embedding's vocabulary axes.
+      out_axes: the feature axes of the output.
+      stack_axes: the other axes, as of scanned layers and experts. Each slice is a parameter of
+        its own.
+      in_sizes: the sizes of the pieces into which the flattened in axes are cut.
+      out_sizes: the same for the out axes. At most one of the two has several pieces.
+      scale: multiplies the step and the bound alike.
+      offset: what the model adds to a gain before using it. Names and rules always give 0.
+      radius: its own radius, or None for the optimizer's.
+      lr_multiplier: multiplies the step alone.
+      frozen: whether it gets no update.
+      constrained: whether clips, decays and spheres act on it.
+      step_scaling: that of the `Layout`.
+      reason: why it has this role and these axes.
+    """
 
     path: str
-    shape: tuple[int, ...]
+    shape: Shape
     role: Role
     in_axes: Axes
     out_axes: Axes
-    # How the flattened in and out axes are cut. At most one of them has several parts.
+    stack_axes: Axes
     in_sizes: tuple[int, ...]
     out_sizes: tuple[int, ...]
-    scale: float
-    radius: float | Literal["initial"] | None
-    lr_multiplier: float
-    frozen: bool
-    constrained: bool
-    step_scaling: StepScaling
-    reason: str = field(compare=False)
+    scale: float = 1.0
+    offset: float = 0.0
+    radius: float | Literal["initial"] | None = None
+    lr_multiplier: float = 1.0
+    frozen: bool = False
+    constrained: bool = True
+    step_scaling: StepScaling = "mup"
+    reason: str = field(default="", compare=False)
+    sharding_hint: ShardingHint = field(default=ShardingHint(), compare=False, repr=False)
 
     @property
     def hidden(self) -> bool:
         return self.role == "hidden"
-
-    @property
-    def form(self) -> "Leaf":
-        """The leaf without its name and numbers, so that leaves which can be stacked are equal."""
-        return replace(self, path="", scale=1.0, radius=None, lr_multiplier=1.0, step_scaling="mup")
-
-    @property
-    def in_experts(self) -> bool:
-        """Whether its name suggests that its first stack axis counts experts."""
-        return re.search("expert|moe", self.path, re.IGNORECASE) is not None
-
-    @property
-    def series(self) -> str:
-        """Its path without numbers, which the same parameter of every layer shares."""
-        return re.sub(r"\d+", "", self.path)
 
     @property
     def trained(self) -> bool:
@@ -79,10 +97,6 @@ class Leaf:
         return self.trained and self.constrained
 
     @property
-    def stack_axes(self) -> Axes:
-        return tuple(a for a in range(len(self.shape)) if a not in self.in_axes + self.out_axes)
-
-    @property
     def stack_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[a] for a in self.stack_axes)
 
@@ -91,7 +105,7 @@ class Leaf:
         """Whether each block is a column. Embeddings and biases have one block for each row."""
         return self.role in ("head", "gain")
 
-    @property
+    @functools.cached_property
     def pieces(self) -> list[Piece]:
         if self.hidden:
             return [self._piece(rows, cols) for rows in self.in_sizes for cols in self.out_sizes]

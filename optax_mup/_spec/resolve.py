@@ -1,75 +1,85 @@
-"""Combines inference with the user's rules into one `Leaf` for each parameter."""
+"""Combines inference with the user's rules into one `ParamSpec` for each parameter."""
 
+import functools
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
-from optax_mup._spec.names import heads
-from optax_mup._spec.names import axes as infer
-from optax_mup._spec.names import modules
-from optax_mup._spec.names import words as names
-from optax_mup._spec.names import stacks
-from optax_mup._spec.param import DEFAULT_SCALES, Axes, Leaf
-from optax_mup._spec.names.evidence import Reading, Shape, Shapes, Unclear, fan, sizes
-from optax_mup._spec.rules import Layout, Rule, Split, match_rules, merge
+from optax_mup._spec.layout import Layout, LayoutLike, as_layout, patterns_for
+from optax_mup._spec.names import words
+from optax_mup._spec.names.evidence import Reading, Shapes, Unclear, fan, sizes
+from optax_mup._spec.names.read import NO_RULE, read
+from optax_mup._spec.outline import Outline, outline
+from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Shape
+from optax_mup._spec.patterns import Patterns, match
+from optax_mup._spec.rules import Rule, Split
 from optax_mup._trees import Flat, flatten
 
 
-def resolve(flat: Flat, layout: Layout) -> list[Leaf]:
-    """The leaves of `flat`. The answer depends on paths, shapes and Equinox types alone."""
+def resolve(params: Any, *, layout: LayoutLike = None) -> dict[str, ParamSpec]:
+    """How every transformation with this layout treats each parameter, by path.
+
+    It reads only shapes, so the result of `jax.eval_shape` will do. `describe` prints the same.
+
+    Example:
+      >>> import jax.numpy as jnp, optax_mup as mup
+      >>> params = {"layers": {"up": {"kernel": jnp.zeros((3, 8, 32))}}}
+      >>> spec = mup.resolve(params)["layers/up/kernel"]
+      >>> spec.role, spec.stack_axes, spec.in_axes, spec.out_axes
+      ('hidden', (0,), (1,), (2,))
+    """
+    return {spec.path: spec for spec in specs_of(flatten(params), as_layout(layout))}
+
+
+def specs_of(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
     if not flat.arrays:
-        return []
-    whole = flat if layout.model is None else flatten(layout.model)
-    shapes = Shapes(_shapes(whole), whole.masked, _other_shapes(whole, layout))
-    for path, shape in _shapes(flat).items():
+        return ()
+    dtypes = tuple(array.dtype for array in flat.arrays.values())
+    return _infer(outline(flat), dtypes, patterns_for(layout, flat), layout)
+
+
+@functools.lru_cache(maxsize=64)
+def _infer(
+    own: Outline, dtypes: tuple[Any, ...], patterns: Patterns, layout: Layout
+) -> tuple[ParamSpec, ...]:
+    """Cached, since every transformation of a chain asks at `init` and at every trace."""
+    whole = layout.model or own
+    shapes = Shapes(dict(whole.shapes), dict.fromkeys(whole.masked), _other_shapes(whole, layout))
+    for path, shape in own.shapes:
         if shapes.of.get(path) != shape:
             raise ValueError(
                 f"The layout's `model` has no parameter {path!r} of shape {shape}. Pass the model "
                 "or tree that these parameters come from."
             )
-    rules = match_rules(layout, whole)
-    typed, pieces = modules.read_modules(
-        flat.tree if layout.model is None else layout.model, shapes
-    )
-    readings = _read(shapes, typed, rules)
-    leaves = []
-    for path, array in flat.arrays.items():
-        rule = rules.get(path, Rule())
-        if not rule.frozen and not jnp.issubdtype(array.dtype, jnp.floating):
+    paths, typed = [*shapes.of, *shapes.masked], {path: known for path, known, _ in whole.typed}
+    readings = read(shapes, typed, by_path := match(patterns, paths, {}))
+    roles = {path: known.role for path, known in readings.items() if isinstance(known, Reading)}
+    # Rules by role select on what the others settled, and may then change it.
+    if (rules := match(patterns, paths, roles)) != by_path:
+        readings = read(shapes, typed, rules)
+    specs, pieces = [], {path: count for path, _, count in whole.typed if count > 1}
+    for (path, shape), dtype in zip(own.shapes, dtypes, strict=True):
+        rule, reading = rules.get(path, NO_RULE), readings[path]
+        if not rule.frozen and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
-                f"The parameter {path!r} has dtype {array.dtype}, but only real floating-point "
-                f"parameters can be trained. Cast it, or add the rule {_show(path, _FROZEN)}."
+                f"The parameter {path!r} has dtype {dtype}, but only real floating-point "
+                "parameters can be trained. Cast it, or add the rule "
+                f"{_show(path, Rule(frozen=True))}."
             )
-        reading = readings[path]
         if isinstance(reading, Unclear):
-            if not rule.frozen and array.size:
+            if not rule.frozen and math.prod(shape):
                 raise _refusal(shapes, layout, path, reading)
-            reading = Reading("bias", (), tuple(range(array.ndim)), "not trained")
-        leaves.append(_leaf(path, shapes.of[path], reading, rule, pieces.get(path), layout))
-    return leaves
+            reading = Reading("bias", (), tuple(range(len(shape))), "not trained")
+        specs.append(_spec(path, shape, reading, rule, pieces.get(path), layout))
+    return tuple(specs)
 
 
-def resolve_at_init(flat: Flat, layout: Layout) -> list[Leaf]:
-    """`resolve`, with the warning that should come once and not at every step."""
-    leaves = resolve(flat, layout)
-    if warning := headless_warning(flat, leaves):
-        warnings.warn(warning, stacklevel=1)
-    return leaves
-
-
-_FROZEN = Rule(frozen=True)
-
-
-def _shapes(flat: Flat) -> dict[str, Shape]:
-    return {path: tuple(array.shape) for path, array in flat.arrays.items()}
-
-
-def _other_shapes(whole: Flat, layout: Layout) -> dict[str, Shape]:
+def _other_shapes(whole: Outline, layout: Layout) -> dict[str, Shape]:
     if layout.other_width is None:
         return {}
-    own, other = _shapes(whole), _shapes(flatten(layout.other_width))
+    own, other = dict(whole.shapes), dict(layout.other_width.shapes)
     for path, shape in own.items():
         if path not in other or len(other[path]) != len(shape):
             raise ValueError(
@@ -79,65 +89,6 @@ def _other_shapes(whole: Flat, layout: Layout) -> dict[str, Shape]:
     if all(other[path] == shape for path, shape in own.items()):
         raise ValueError("`other_width` has the model's own shapes. Build it at another width.")
     return other
-
-
-def _read(
-    shapes: Shapes, typed: Mapping[str, Reading], rules: Mapping[str, Rule]
-) -> dict[str, Reading | Unclear]:
-    own = stacks.own_axes(shapes)
-    biases = [path for path in shapes.of if shapes.kinds[path] == "bias" and path not in typed]
-
-    def ruled(path: str, reading: Reading | Unclear) -> Reading | Unclear:
-        return _apply(path, shapes.of[path], reading, rules.get(path, Rule()))
-
-    readings = {
-        path: ruled(path, typed.get(path) or infer.read_leaf(shapes, own, path))
-        for path in shapes.of.keys() - set(biases)
-    }
-    readings = dict(sorted(readings.items()))
-    readings |= heads.read_heads(shapes, readings, rules)
-    # Biases come last, so that one rule for a kernel settles its bias too.
-    for path in biases:
-        kernel = readings.get(shapes.kernel_of.get(path, ""))
-        kernel = kernel if isinstance(kernel, Reading) else None
-        readings[path] = ruled(path, infer.read_bias(shapes, own, path, kernel))
-    return readings
-
-
-def _axes(path: str, shape: Shape, axes: int | Sequence[int] | None) -> Axes:
-    listed = () if axes is None else axes if isinstance(axes, Sequence) else (axes,)
-    for axis in listed:
-        if axis not in range(-len(shape), len(shape)):
-            raise ValueError(
-                f"The rule for {path!r} names axis {axis!r}, but its shape is {shape}. Correct the "
-                "axis, or narrow the pattern."
-            )
-    return tuple(axis % len(shape) for axis in listed)
-
-
-def _apply(path: str, shape: Shape, reading: Reading | Unclear, rule: Rule) -> Reading | Unclear:
-    """The reading with the rule's role and axes."""
-    in_axes, out_axes = _axes(path, shape, rule.in_axes), _axes(path, shape, rule.out_axes)
-    if rule.role is None and not in_axes + out_axes:
-        return reading
-    known = reading if isinstance(reading, Reading) else None
-    keeps_role = known and (known.role not in ("gain", "bias")) == bool(in_axes)
-    role = rule.role or (known.role if known and keeps_role else "hidden")
-    vector = role in ("gain", "bias")
-    if not in_axes + out_axes:
-        if known and (known.role == role or (not vector and known.in_axes)):
-            in_axes, out_axes = known.in_axes, known.out_axes
-        elif vector:
-            out_axes = known.out_axes if known and not known.in_axes else (len(shape) - 1,)
-        elif len(shape) == 2:
-            in_axes, out_axes = (0,), (1,)
-        elif isinstance(reading, Unclear) and reading.rule.in_axes is not None:
-            return reading._replace(rule=merge(reading.rule, Rule(role)))
-    wrong = (role == "bias" and in_axes) or (not vector and not (in_axes and out_axes))
-    if wrong or len(set(in_axes + out_axes)) < len(in_axes + out_axes):
-        needs = "`out_axes` alone" if role == "bias" else "distinct `in_axes` and `out_axes`"
-        raise ValueError(f"The rule for {path!r} (shape {shape}, role {role!r}) needs {needs}.")
-    return Reading(role, in_axes, out_axes, "set by a rule")
 
 
 def _cut(path: str, name: str, split: Split | None, lengths: Shape) -> tuple[int, ...]:
@@ -159,7 +110,7 @@ def _cut(path: str, name: str, split: Split | None, lengths: Shape) -> tuple[int
 
 def _fused_pieces(path: str, shape: Shape, reading: Reading) -> int:
     """Orthogonalised whole, the projection with the largest gradient would take the whole step."""
-    parts = names.fused_parts(path)
+    parts = words.fused_parts(path)
     fan_in, fan_out = fan(shape, reading.in_axes), fan(shape, reading.out_axes)
     if len(reading.out_axes) > 1:
         clear = shape[reading.out_axes[0]] == parts
@@ -175,9 +126,9 @@ def _fused_pieces(path: str, shape: Shape, reading: Reading) -> int:
     return parts
 
 
-def _leaf(
+def _spec(
     path: str, shape: Shape, reading: Reading, rule: Rule, pieces: int | None, layout: Layout
-) -> Leaf:
+) -> ParamSpec:
     role, in_axes, out_axes, reason = reading
     split_out = rule.split_out
     if role == "hidden" and split_out is None and rule.split_in is None and not rule.frozen:
@@ -191,21 +142,23 @@ def _leaf(
             f"{path!r} (role {role!r}) cannot be split so: only a hidden matrix can, and only on "
             "one side. Narrow the pattern, or drop the split."
         )
-    return Leaf(
+    return ParamSpec(
         path,
         shape,
         role,
         in_axes,
         out_axes,
+        tuple(axis for axis in range(len(shape)) if axis not in in_axes + out_axes),
         in_sizes,
         out_sizes,
-        scale=float(rule.scale or DEFAULT_SCALES.get(role, 1.0)),
-        radius=rule.radius if isinstance(rule.radius, str | None) else float(rule.radius),
-        lr_multiplier=float(rule.lr_multiplier or 1.0),
+        scale=rule.scale or DEFAULT_SCALES.get(role, 1.0),
+        radius=rule.radius,
+        lr_multiplier=rule.lr_multiplier or 1.0,
         frozen=bool(rule.frozen),
         constrained=rule.constrained is not False,
         step_scaling=layout.step_scaling,
         reason=reason,
+        sharding_hint=words.sharding_hint(path),
     )
 
 
@@ -215,7 +168,7 @@ def _show(path: str, rule: Rule) -> str:
 
 def _refusal(shapes: Shapes, layout: Layout, path: str, unclear: Unclear) -> ValueError:
     if shapes.masked:
-        more = " Some leaves are masked: `mup.Layout(model=params)` shows the whole tree."
+        more = " Some specs are masked: `mup.Layout(model=params)` shows the whole tree."
     elif layout.model is None and layout.other_width is None:
         more = " `mup.Layout(model=nnx_model)` or `mup.Layout(other_width=...)` may also settle it."
     else:
@@ -226,16 +179,16 @@ def _refusal(shapes: Shapes, layout: Layout, path: str, unclear: Unclear) -> Val
     )
 
 
-def headless_warning(flat: Flat, leaves: Sequence[Leaf]) -> str | None:
-    """A tied head leaves no trace in the tree, and a missed head would look the same."""
+def headless_warning(flat: Flat, specs: Sequence[ParamSpec]) -> str | None:
+    """A tied head specs no trace in the tree, and a missed head would look the same."""
     tables = [
-        leaf.path
-        for leaf in leaves
-        if leaf.role == "embedding"
-        and not names.is_position_table(leaf.path)
-        and leaf.reason != "set by a rule"
+        spec.path
+        for spec in specs
+        if spec.role == "embedding"
+        and not words.is_position_table(spec.path)
+        and spec.reason != "set by a rule"
     ]
-    if not tables or flat.masked or any(leaf.role == "head" for leaf in leaves):
+    if not tables or flat.masked or any(spec.role == "head" for spec in specs):
         return None
     return (
         f"{tables[0]!r} is an embedding, but the model seems to have no head. If the head is tied "

@@ -1,25 +1,33 @@
 """What users say about their parameters, where inference cannot tell or should be overruled."""
 
 import dataclasses
-import difflib
-import fnmatch
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-import jax
-from optax.contrib import MuonDimensionNumbers
-
 from optax_mup import _checks
-from optax_mup._spec.param import Role, StepScaling
-from optax_mup._trees import Flat, path_of
+from optax_mup._spec.param import Role
 
 Split: TypeAlias = int | Sequence[int] | Literal["heads"]
+
+
+def _whole_numbers(name: str, value: Any) -> int | tuple[int, ...]:
+    several = isinstance(value, Sequence) and not isinstance(value, str)
+    if name.startswith("split"):
+        each = [_checks.count(name, n) for n in (value if several else [value])]
+    elif all(isinstance(n, numbers.Integral) for n in (value if several else [value])):
+        each = list(map(int, value if several else [value]))
+    else:
+        raise TypeError(f"`{name}` must be a whole number or a list of them, got {value!r}.")
+    return tuple(each) if several else each[0]
 
 
 @dataclass(frozen=True)
 class Rule:
     """Overrides inference for the parameters that a pattern matches. None leaves a field alone.
+
+    In a layout, a plain dict of these arguments stands for a `Rule`.
 
     Args:
       role: "hidden", "embedding", "head", "gain" or "bias".
@@ -48,19 +56,22 @@ class Rule:
     constrained: bool | None = None
 
     def __post_init__(self) -> None:
-        _checks.choice("role", self.role, (*get_args(Role), None))
-        if self.scale is not None:
-            _checks.positive("scale", self.scale)
-        if self.radius is not None:
-            _checks.radius(self.radius)
-        if self.lr_multiplier is not None:
-            _checks.positive("lr_multiplier", self.lr_multiplier)
-        for name, split in (("split_in", self.split_in), ("split_out", self.split_out)):
-            if isinstance(split, str):
-                _checks.choice(name, split, ["heads"])
-            elif split is not None:
-                for size in split if isinstance(split, Sequence) else [split]:
-                    _checks.count(name, size)
+        # Fields become plain numbers and tuples, so that a rule can be hashed and written as JSON.
+        for name, value in given(self).items():
+            if name == "role":
+                _checks.choice(name, value, get_args(Role))
+            elif name in ("frozen", "constrained"):
+                value = bool(value) if name == "frozen" else value is not False
+            elif name.startswith("split") and isinstance(value, str):
+                _checks.choice(name, value, ["heads"])
+            elif name.startswith("split") or name.endswith("axes"):
+                value = _whole_numbers(name, value)
+            elif name == "radius" and isinstance(value, str):
+                _checks.radius(value)
+            else:
+                _checks.positive(name, value)
+                value = float(value)
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{name}={value!r}' for name, value in given(self).items())})"
@@ -74,112 +85,27 @@ def merge(base: Rule, override: Rule) -> Rule:
     return dataclasses.replace(base, **given(override))
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """Everything beyond the parameters' names and shapes that decides how they are treated.
-
-    Wherever `layout=` is taken, a plain dict of rules stands for `Layout(rules)`.
-
-    Args:
-      rules: `{pattern: Rule}`. A pattern is a glob for a whole path, or for its end from any "/".
-        Where several match, later ones override the fields that they set. Also accepted: what
-        `optax.contrib.muon` takes as `muon_weight_dimension_numbers`.
-      model: the whole model, of which only shapes and module types are read. It tells an NNX
-        optimizer the module types, and an optimizer under `optax.partition` what is masked.
-      other_width: the same model or parameters at another width. `jax.eval_shape` is enough.
-      step_scaling: the size of a hidden matrix's step. "mup" is `sqrt(out / in)`, "optax" is
-        `sqrt(max(1, out / in))` and "adam_rms" is `0.2 sqrt(max(in, out))`. Radii are unaffected.
-    """
-
-    rules: Any = None
-    _: KW_ONLY
-    model: Any = dataclasses.field(default=None, repr=False)
-    other_width: Any = dataclasses.field(default=None, repr=False)
-    step_scaling: StepScaling = "mup"
-
-    def __post_init__(self) -> None:
-        _checks.choice("step_scaling", self.step_scaling, get_args(StepScaling))
-        if not (is_function(self.rules) or _is_patterns(self.rules)):
-            _dimension_rules(self.rules)
-
-
-LayoutLike: TypeAlias = Layout | Mapping[str, Rule] | Any
-
-
-def as_layout(layout: LayoutLike) -> Layout:
-    if is_function(layout):
-        raise TypeError(
-            "`layout` cannot be a bare function, because `optax.inject_hyperparams` would take it "
-            "for a schedule. Pass `mup.Layout(function)`."
-        )
-    return layout if isinstance(layout, Layout) else Layout(layout)
-
-
-def is_function(rules: Any) -> bool:
-    """An Equinox module is callable too, but unlike a function it is not a leaf."""
-    return callable(rules) and jax.tree_util.all_leaves([rules])
-
-
-def _is_patterns(rules: Any) -> bool:
-    return isinstance(rules, Mapping) and all(
-        isinstance(pattern, str) and isinstance(rule, Rule) for pattern, rule in rules.items()
+def wrong_layout(key: str, value: Any) -> TypeError:
+    return TypeError(
+        "`layout` must be a `mup.Layout`, a dict such as `{'head/kernel': {'role': 'head'}}`, or a "
+        f"tree of `optax.contrib.MuonDimensionNumbers`, but it holds {value!r}"
+        + (f" at {key!r}." if key else ".")
     )
 
 
-def _dimension_rules(tree: Any) -> dict[str, Rule]:
-    """A tree of `MuonDimensionNumbers` as rules by path prefix. None is left to inference."""
-    rules = {}
-    for keys, spec in jax.tree.leaves_with_path(
-        tree, is_leaf=lambda node: isinstance(node, MuonDimensionNumbers)
-    ):
-        if not isinstance(spec, MuonDimensionNumbers):
-            raise TypeError(
-                "`layout` must be a `mup.Layout`, a dict such as "
-                "`{'head/kernel': mup.Rule(role='head')}`, or a tree of "
-                f"`optax.contrib.MuonDimensionNumbers`, but it holds {spec!r}."
-            )
-        rules[path_of(keys)] = Rule(
-            "hidden", in_axes=spec.reduction_axis, out_axes=spec.output_axis
-        )
-    return rules
-
-
-def _matches(pattern: str, path: str) -> bool:
-    return path == pattern or any(fnmatch.fnmatchcase(path, p) for p in (pattern, f"*/{pattern}"))
-
-
-def is_under(prefix: str, path: str) -> bool:
-    # The second form is a prefix that was mapped over a Flax box.
-    return not prefix or f"{path}/".startswith(f"{prefix}/") or prefix == f"{path}/value"
-
-
-def _no_match(pattern: str, paths: Sequence[str]) -> ValueError:
-    depth = pattern.count("/") + 1
-
-    def likeness(path: str) -> float:
-        parts = path.split("/")
-        windows = ("/".join(parts[i : i + depth]) for i in range(len(parts)))
-        return max(difflib.SequenceMatcher(None, pattern, w).ratio() for w in windows)
-
-    near = ", ".join(map(repr, sorted(paths, key=likeness, reverse=True)[:3]))
-    return ValueError(
-        f"The layout's pattern {pattern!r} matches no parameter. The nearest paths are {near}; "
-        "`mup.describe(params)` lists them all."
-    )
-
-
-def match_rules(layout: Layout, flat: Flat) -> dict[str, Rule]:
-    """The merged rule of each path that has one."""
-    rules, matches = layout.rules, _matches
-    if is_function(rules):
-        rules = rules(flat.mirror(flat.arrays))
-    if not _is_patterns(rules):
-        rules, matches = _dimension_rules(rules), is_under
-    paths = [*flat.arrays, *flat.masked]
-    matched: dict[str, Rule] = {}
-    for pattern, rule in rules.items():
-        hits = [path for path in paths if matches(pattern, path)]
-        if not hits:
-            raise _no_match(pattern, paths)
-        matched |= {path: merge(matched.get(path, Rule()), rule) for path in hits}
-    return matched
+def as_rule(pattern: str, fields: Any) -> Rule:
+    """A `Rule`, or a plain dict of its fields as a config file gives them."""
+    if isinstance(fields, Rule):
+        return fields
+    if not isinstance(fields, Mapping):
+        raise wrong_layout(pattern, fields)
+    _checks.keys(f"The rule for {pattern!r}", fields, list(vars(Rule())))
+    try:
+        for name, value in fields.items():
+            # Otherwise "false" in quotes would freeze a parameter.
+            switch = name in ("frozen", "constrained")
+            if value is not None and isinstance(value, bool) != switch:
+                raise TypeError(f"`{name}` must {'' if switch else 'not '}be true or false.")
+        return Rule(**fields)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the rule for {pattern!r}, {error}") from None

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from optax_mup._spec.param import Axes, Leaf
-from optax_mup._spec.resolve import headless_warning, resolve
-from optax_mup._spec.rules import LayoutLike, as_layout
-from optax_mup._trees import flatten
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout, headless_warning, specs_of
 from optax_mup._tables import Text, table
+from optax_mup._trees import flatten
 
 _HEADER = ("parameter", "shape", "role", "in", "out", "stack", "fans", "unit", "why")
 
@@ -29,29 +27,29 @@ def _distinct(values: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(values))
 
 
-def _axes(axes: Axes) -> str:
+def _axes(axes: tuple[int, ...]) -> str:
     return ",".join(map(str, axes)) or "-"
 
 
-def _row(leaf: Leaf) -> list[str]:
-    pieces = leaf.pieces
+def _row(spec: ParamSpec) -> list[str]:
+    pieces = spec.pieces
     fans = _distinct(f"{piece.fan_in}->{piece.fan_out}" for piece in pieces)
     settings = {
-        f"scale {leaf.scale:g}": leaf.scale != 1,
-        f"radius {leaf.radius}": leaf.radius is not None,
-        f"learning rate x {leaf.lr_multiplier:g}": leaf.lr_multiplier != 1,
-        f"{leaf.step_scaling} step": leaf.hidden and leaf.step_scaling != "mup",
-        "frozen": leaf.frozen,
-        "unconstrained": not leaf.constrained,
+        f"scale {spec.scale:g}": spec.scale != 1,
+        f"radius {spec.radius}": spec.radius is not None,
+        f"learning rate x {spec.lr_multiplier:g}": spec.lr_multiplier != 1,
+        f"{spec.step_scaling} step": spec.hidden and spec.step_scaling != "mup",
+        "frozen": spec.frozen,
+        "unconstrained": not spec.constrained,
     }
     return [
-        leaf.path or "(the array)",
-        str(leaf.shape),
-        leaf.role,
-        *map(_axes, (leaf.in_axes, leaf.out_axes, leaf.stack_axes)),
+        spec.path or "(the array)",
+        str(spec.shape),
+        spec.role,
+        *map(_axes, (spec.in_axes, spec.out_axes, spec.stack_axes)),
         fans if len(pieces) == 1 else f"{len(pieces)} pieces: {fans}",
         _distinct(f"{piece.unit:.4g}" for piece in pieces),
-        "; ".join([leaf.reason, *(text for text, applies in settings.items() if applies)]),
+        "; ".join([spec.reason, *(text for text, applies in settings.items() if applies)]),
     ]
 
 
@@ -68,9 +66,9 @@ def describe(params: Any, *, layout: LayoutLike = None) -> str:
       up/kernel  (8, 32)  hidden  0   1    -      8->32  2     a kernel with two axes
     """
     flat = flatten(params)
-    leaves = resolve(flat, as_layout(layout))
-    warning = headless_warning(flat, leaves)
-    roles = {leaf.role for leaf in leaves}
+    specs = specs_of(flat, as_layout(layout))
+    warning = headless_warning(flat, specs)
+    roles = {spec.role for spec in specs}
     note = f"Warning: {warning}" if warning else "" if roles & {"head", "embedding"} else _NO_HEAD
-    parts = [table(_HEADER, list(map(_row, leaves))), note, _MODEL_DUTIES]
+    parts = [table(_HEADER, list(map(_row, specs))), note, _MODEL_DUTIES]
     return Text("\n\n".join(filter(None, parts)))

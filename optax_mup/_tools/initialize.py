@@ -1,65 +1,33 @@
-"""Puts weights at their muP size: once by `initialize`, or at every use by `reparametrize`."""
+"""Draws new weights at their muP size."""
 
 import zlib
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
-from optax_mup._engine.job import SOLVER_PADDING, Fields, Job, MatrixRule
-from optax_mup._engine.run import run_jobs
-from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
-from optax_mup._spec.resolve import resolve, resolve_at_init
-from optax_mup._spec.rules import LayoutLike, as_layout
-from optax_mup._trees import flatten, replace_in_model
-from optax_mup._linalg import blocks, products, top
-from optax_mup._linalg.routes import Route
+from optax_mup._engine import Fields, Job, MatrixRule, run_jobs
+from optax_mup._linalg import blocks, products
 from optax_mup._rules import norms
-from optax_mup._rules.renormalize import Norm
-
-Params = TypeVar("Params")
+from optax_mup._rules.reparametrize import TO_SPECTRAL_NORM, Params, check_radius
+from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
+from optax_mup._trees import flatten, replace_in_model
 
 # In units. At a whole unit, a random embedding drowns what the first layers add to it.
 _EMBEDDING_START = 0.25
-
-
-def _to_spectral_norm(route: Route, weight: Array, bound: Array) -> Fields:
-    # The derivative of σ₁ is u₁v₁ᵀ, so the search for the vectors need not be differentiated.
-    _, u, v = top.measure(route, lax.stop_gradient(weight))
-    return {"weight": weight * products.divide(bound, jnp.sum(u * products.exact(weight, v)))}
-
-
-_TO_SPECTRAL_NORM = MatrixRule(_to_spectral_norm, padding=SOLVER_PADDING)
-
-
-def _to_rms(weight: Array, bound: Array) -> Fields:
-    return {"weight": weight * products.divide(bound, blocks.rms(weight))}
 
 
 def _blocks_to(weight: Array, bound: Array) -> Fields:
     return {"weight": bound * blocks.sign(weight)}
 
 
-def _blocks_within(weight: Array, bound: Array) -> Fields:
-    return {"weight": weight * (bound / jnp.maximum(products.length(weight, axis=1), bound))}
-
-
-def _check_radius(name: str, radius: Any) -> None:
-    if isinstance(radius, str):
-        raise ValueError(
-            f"`{name}` needs a number for `radius`, got {radius!r}. Pretrained weights keep their "
-            f"norms with `radius='initial'` on the optimizer, and need no `{name}`."
-        )
-    _checks.positive("radius", radius)
-
-
-def _is_drawn(leaf: Leaf) -> bool:
+def _is_drawn(spec: ParamSpec) -> bool:
     # A gain with in axes is a depthwise convolution, whose window does need drawing.
-    return leaf.trained and bool(leaf.in_axes) and leaf.radius != "initial"
+    return spec.trained and bool(spec.in_axes) and spec.radius != "initial"
 
 
 def _placement(x: Any) -> Any:
@@ -89,10 +57,10 @@ def initialize(
       >>> print(f"{jnp.linalg.norm(params['w'], 2):.3f}")  # 3 × sqrt(64 / 16)
       6.000
     """
-    _check_radius("initialize", radius)
+    check_radius("initialize", radius)
     flat = flatten(params)
-    leaves = list(filter(_is_drawn, resolve_at_init(flat, as_layout(layout))))
-    old = {leaf.path: flat.arrays[leaf.path] for leaf in leaves}
+    specs = list(filter(_is_drawn(flat, as_layout(layout))))
+    old = {spec.path: flat.arrays[spec.path] for spec in specs}
     for path, x in flat.arrays.items():
         if path not in old and isinstance(x, jax.ShapeDtypeStruct):
             raise ValueError(
@@ -110,49 +78,16 @@ def initialize(
 
     def resize(noise: dict[str, Array], radius: Array) -> dict[str, Array]:
         jobs = []
-        for leaf in leaves:
-            size: Any = radius if leaf.radius is None else leaf.radius
-            if not leaf.hidden:
-                size = jnp.minimum(size, _EMBEDDING_START if leaf.role == "embedding" else 1)
-            fields = {"weight": noise[leaf.path], "bound": size * norms.unit(leaf, rms=False)}
-            rule = _TO_SPECTRAL_NORM if leaf.hidden else MatrixRule(_blocks_to)
-            jobs.append(Job(rule, leaf, fields))
+        for spec in specs:
+            size: Any = radius if spec.radius is None else spec.radius
+            if not spec.hidden:
+                size = jnp.minimum(size, _EMBEDDING_START if spec.role == "embedding" else 1)
+            fields = {"weight": noise[spec.path], "bound": size * norms.unit(spec, rms=False)}
+            rule = TO_SPECTRAL_NORM if spec.hidden else MatrixRule(_blocks_to)
+            jobs.append(Job(rule, spec, fields))
         return {p: new["weight"].astype(old[p].dtype) for p, new in run_jobs(jobs).items()}
 
     # In two programs, so that `resize` finds the noise on the mesh, and no device holds all of it.
     placed = {path: _placement(x) for path, x in old.items()}
     noise = jax.jit(lambda key: {p: draw(key, p) for p in old}, out_shardings=placed)(key)
     return replace_in_model(params, flat, jax.jit(resize, out_shardings=placed)(noise, radius))
-
-
-def reparametrize(
-    params: Params,
-    radius: ArrayLike = DEFAULT_RADIUS,
-    *,
-    norm: Norm = "spectral",
-    layout: LayoutLike = None,
-) -> Params:
-    """The parameters that the model should see: hidden matrices rescaled to `radius` units.
-
-    Call it inside the loss, since gradients flow through the norm, and again for inference. Other
-    roles are clipped in their own norms. It keeps no state, so each call searches for the top
-    singular vectors afresh, at about the cost of a Muon step.
-
-    Example:
-      >>> import jax.numpy as jnp, optax_mup as mup
-      >>> seen = mup.reparametrize({"w": jnp.diag(jnp.array([8.0, 2.0]))}, 2.0)
-      >>> print(jnp.diag(seen["w"]).round(2))
-      [2.  0.5]
-    """
-    _check_radius("reparametrize", radius)
-    _checks.choice("norm", norm, get_args(Norm))
-    flat, jobs = flatten(params), []
-    for leaf in resolve(flat, as_layout(layout)):
-        if leaf.bounded and leaf.radius != "initial":
-            rms = norm == "rms" and leaf.hidden
-            hidden = MatrixRule(_to_rms, entrywise=True) if rms else _TO_SPECTRAL_NORM
-            rule = hidden if leaf.hidden else MatrixRule(_blocks_within)
-            bound = (radius if leaf.radius is None else leaf.radius) * norms.unit(leaf, rms)
-            jobs.append(Job(rule, leaf, {"weight": flat.arrays[leaf.path], "bound": bound}))
-    seen = {p: new["weight"].astype(flat.arrays[p].dtype) for p, new in run_jobs(jobs).items()}
-    return replace_in_model(params, flat, seen)

@@ -11,13 +11,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
-from optax_mup._spec.param import DEFAULT_RADIUS, Leaf
-from optax_mup._spec.resolve import resolve
-from optax_mup._spec.rules import LayoutLike, as_layout
-from optax_mup._trees import flatten
-from optax_mup._tables import table
 from optax_mup._rules import norms
-from optax_mup._rules.states import State, in_rms
+from optax_mup._rules.states import PerMatrixState, State, in_rms
+from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout, specs_of
+from optax_mup._tables import table
+from optax_mup._trees import flatten
 
 
 class Diagnostics(NamedTuple):
@@ -39,7 +37,9 @@ def _constraints(opt_state: Any) -> Iterator[tuple[type[State], str, Diagnostics
     """Every constraint's entry for every parameter, in the order of the chain."""
     if hasattr(opt_state, "opt_state"):  # An `nnx.Optimizer` or a `TrainState`.
         opt_state = opt_state.opt_state
-    for state in jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State)):
+    for state in jax.tree.leaves(
+        opt_state, is_leaf=lambda x: isinstance(x, State | PerMatrixState)
+    ):
         if isinstance(state, State):
             stored = {name: flatten(getattr(state, name)).arrays for name in state._fields[1:]}
             for path in stored["bound"]:
@@ -143,27 +143,27 @@ def norm_report(
     if radius is not None:
         _checks.positive("radius", radius)
     flat = flatten(params)
-    leaves = [leaf for leaf in resolve(flat, as_layout(layout)) if leaf.trained]
+    specs = [spec for spec in specs_of(flat, as_layout(layout)) if spec.trained]
     entries = {path: (kind, entry) for kind, path, entry in _constraints(opt_state)}
     if radius is None:
         radius = math.inf if entries else DEFAULT_RADIUS
 
-    def rms(leaf: Leaf) -> bool:
-        return leaf.path in entries and in_rms(entries[leaf.path][0], leaf)
+    def rms(spec: ParamSpec) -> bool:
+        return spec.path in entries and in_rms(entries[spec.path][0], spec)
 
-    measured, rows = norms.measure(flat, leaves, rms), {}
-    for leaf in leaves:
-        norm, unit = np.asarray(measured[leaf.path]["norm"]), norms.unit(leaf, rms(leaf))
-        entry = jax.device_get(entries[leaf.path][1]) if leaf.path in entries else None
+    measured, rows = norms.measure(flat.arrays, specs, rms), {}
+    for spec in specs:
+        norm, unit = np.asarray(measured[spec.path]["norm"]), norms.unit(spec, rms(spec))
+        entry = jax.device_get(entries[spec.path][1]) if spec.path in entries else None
         if entry is not None and entry.bound.shape != norm.shape:
             raise ValueError(
-                f"The optimizer state cuts {leaf.path!r} into other pieces than this layout does. "
+                f"The optimizer state cuts {spec.path!r} into other pieces than this layout does. "
                 "Pass the optimizer's own `layout`."
             )
-        own = leaf.radius if isinstance(leaf.radius, float) else radius
-        fallback = np.broadcast_to((own if leaf.constrained else math.inf) * unit, norm.shape)
+        own = spec.radius if isinstance(spec.radius, float) else radius
+        fallback = np.broadcast_to((own if spec.constrained else math.inf) * unit, norm.shape)
         bound = fallback if entry is None else np.asarray(entry.bound)
-        rows[leaf.path] = Row(
-            leaf.role, "rms" if rms(leaf) else "spectral", norm, unit, bound, entry
+        rows[spec.path] = Row(
+            spec.role, "rms" if rms(spec) else "spectral", norm, unit, bound, entry
         )
     return NormReport(rows)

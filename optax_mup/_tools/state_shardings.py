@@ -6,15 +6,19 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from optax_mup._engine import state_spec
+from optax_mup._rules.states import PerMatrixState, State
 from optax_mup._trees import path_of
-from optax_mup._rules.states import State
+
+_OURS = State | PerMatrixState
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
     """A `NamedSharding` for each array of `tx.init(params)`, for `jit` or a checkpoint's restore.
 
-    Momenta and other copies of a parameter are sharded like it. The rest, which is a few vectors
-    and numbers for each matrix, is replicated. It computes nothing and allocates nothing.
+    Momenta and other copies of a parameter are sharded like it. The state of `per_matrix` is spread
+    over the whole mesh. The rest, which is a few vectors and numbers for each matrix, is
+    replicated. It computes nothing and allocates nothing.
 
     Args:
       tx: any optimizer, chain or wrapper.
@@ -36,7 +40,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     else:
         given = dict(jax.tree.leaves_with_path(jax.tree.broadcast(shardings, params)))
         placed = {keys: given.get(keys) for keys in arrays}
-    replicated = None
+    mesh: Any = None
     for keys, sharding in placed.items():
         # `eval_shape` leaves an abstract mesh, on which no checkpoint can be restored.
         if not isinstance(sharding, NamedSharding) or (
@@ -46,9 +50,12 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
                 f"{path_of(keys)!r} has the sharding {sharding!r}, which names no devices. Pass "
                 "`shardings` with a `NamedSharding(mesh, spec)` for every parameter."
             )
-        replicated = NamedSharding(sharding.mesh, PartitionSpec())
+        mesh = sharding.mesh
 
     def place(keys: tuple[Any, ...], node: Any) -> Any:
+        if isinstance(node, PerMatrixState):
+            return jax.tree.map(lambda x: NamedSharding(mesh, state_spec(x.shape, mesh)), node)
+        replicated = mesh and NamedSharding(mesh, PartitionSpec())
         if isinstance(node, State):
             return jax.tree.map(lambda _: replicated, node)
         # `optax.tree_map_params` cannot see into `partition`, but a copy's path ends with its own.
@@ -56,4 +63,4 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
         return next((placed[k] for k in owners if arrays[k].shape == node.shape), replicated)
 
     state = jax.eval_shape(tx.init, params)
-    return jax.tree.map_with_path(place, state, is_leaf=lambda node: isinstance(node, State))
+    return jax.tree.map_with_path(place, state, is_leaf=lambda node: isinstance(node, _OURS))

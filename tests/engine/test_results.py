@@ -11,9 +11,9 @@ import pytest
 
 import optax_mup as mup
 from optax_mup._engine import run
-from tests.helpers import stepper
 from tests.engine import models
 from tests.engine.models import KINDS, LAYOUTS, RULES, assert_placed, shardings
+from tests.helpers import stepper
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.spec.reading import SEEN
 from tests.release.cases import FORMAT_1
+from tests.spec.reading import SEEN
 
 RELEASED = json.loads((FORMAT_1 / "readings.json").read_text(encoding="utf-8"))
 

@@ -1,8 +1,6 @@
 """What the library makes of a model, in a form that a test can state in one line."""
 
-from optax_mup._spec.resolve import resolve
-from optax_mup._spec.rules import as_layout
-from optax_mup._trees import flatten
+import optax_mup as mup
 
 # The `specs` of each model that the running test has read.
 SEEN = []
@@ -13,7 +11,7 @@ def specs(params, layout=None):
     return {
         leaf.path: f"{leaf.role} {leaf.shape} in {leaf.in_axes} as {leaf.in_sizes} "
         f"out {leaf.out_axes} as {leaf.out_sizes} scale {leaf.scale}"
-        for leaf in resolve(flatten(params), as_layout(layout))
+        for leaf in mup.resolve(params, layout=layout).values()
     }
 
 
@@ -26,7 +24,7 @@ def read(params, layout=None):
         pieces = f"/{len(leaf.pieces)}" if len(leaf.pieces) > 1 else ""
         return f"{leaf.role} {''.join(letters)}{pieces}"
 
-    leaves = resolve(flatten(params), as_layout(layout))
+    leaves = mup.resolve(params, layout=layout).values()
     SEEN.append(specs(params, layout))
     return {leaf.path.removeprefix("params/"): summary(leaf) for leaf in leaves}
 

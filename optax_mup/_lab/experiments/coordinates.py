@@ -7,13 +7,13 @@ import jax
 from flax import nnx
 
 import optax_mup as mup
-from optax_mup._coord.check import MAX_STEPS
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments.experiment import Experiment
 from optax_mup._lab.experiments.plan import Variant
 from optax_mup._lab.train import folder, learner, rules
 from optax_mup._lab.train.resume import require_unchanged
+from optax_mup._tools.coord.check import MAX_STEPS
 
 _STEPS = 5
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from optax_mup._layout.trees import path_of
+from optax_mup._trees import path_of
 
 
 def _name(keys: tuple[Any, ...]) -> str:

@@ -1,42 +1,37 @@
 """Reads one parameter's role and axes from its name, its siblings and its widths."""
 
 import math
-from collections.abc import Mapping
 
-from optax_mup._spec.names import words as names
-from optax_mup._spec.param import Axes
-from optax_mup._spec.names.evidence import Reading, Shape, Shapes, Unclear, fan, sizes, squeezed
+from optax_mup._spec.names import words
+from optax_mup._spec.names.evidence import Reading, Shapes, Unclear, fan, sizes, squeezed
 from optax_mup._spec.rules import Rule
 
-OwnAxes = Mapping[str, Axes]
 
-
-def read_leaf(shapes: Shapes, own: OwnAxes, path: str) -> Reading | Unclear:
-    """`own` holds every parameter's axes without its stack axes."""
-    kind, axes = shapes.kinds[path], own[path]
+def read_leaf(shapes: Shapes, path: str) -> Reading | Unclear:
+    kind, axes = shapes.kinds[path], shapes.own[path]
     shape = sizes(shapes.of[path], axes)
     if kind == "gain":
         return Reading("gain", (), axes, "named as a gain")
     if len(axes) < 2:
         return Reading("bias", (), axes, "a vector with no gain's name")
     if kind == "embedding":
-        table = "a position table" if names.is_position_table(path) else "an embedding"
+        table = "a position table" if words.is_position_table(path) else "an embedding"
         return Reading("embedding", axes[:-1], axes[-1:], f"named as {table}")
     if len(axes) == 2:
-        return _read_matrix(shapes, own, path)
+        return _read_matrix(shapes, path)
     if kind is None and len(squeezed(shape)) < 2:
         return Reading("bias", (), axes, "a vector padded with axes of length 1")
-    return _read_tensor(shapes, own, path)
+    return _read_tensor(shapes, path)
 
 
-def read_bias(shapes: Shapes, own: OwnAxes, path: str, kernel: Reading | None) -> Reading | Unclear:
+def read_bias(shapes: Shapes, path: str, kernel: Reading | None) -> Reading | Unclear:
     """`kernel` is the final reading of the bias's kernel, if it has one."""
-    axes, shape = own[path], shapes.of[path]
+    axes, shape = shapes.own[path], shapes.of[path]
     if kernel is not None:
         out = sizes(shapes.of[shapes.kernel_of[path]], kernel.out_axes)
         if len(shape) > len(out) and sizes(shape, axes) != out and shape[-len(out) :] == out:
             axes = tuple(range(len(shape)))[-len(out) :]
-    elif len(squeezed(sizes(shape, axes))) > 1 and not names.is_qkv(path):
+    elif len(squeezed(sizes(shape, axes))) > 1 and not words.is_qkv(path):
         return Unclear(
             "a bias with several axes and no kernel in sight may be one vector or a stack of them",
             Rule("bias", out_axes=-1),
@@ -44,55 +39,33 @@ def read_bias(shapes: Shapes, own: OwnAxes, path: str, kernel: Reading | None) -
     return Reading("bias", (), axes, "named as a bias")
 
 
-def _own_shape(shapes: Shapes, own: OwnAxes, path: str | None) -> Shape | None:
-    return sizes(shapes.of[path], own[path]) if path in own and path is not None else None
-
-
-def _bias_side(shapes: Shapes, own: OwnAxes, path: str) -> int | None:
-    """The only axis of this kernel that is as long as its bias, counted among its own axes."""
-    bias = _own_shape(shapes, own, shapes.bias_of.get(path))
-    shape = sizes(shapes.of[path], own[path])
-    if bias is None or len(squeezed(bias)) > 1 or shape.count(math.prod(bias)) != 1:
-        return None
-    return shape.index(math.prod(bias))
-
-
-def _is_out_first(shapes: Shapes, own: OwnAxes, path: str) -> bool:
-    """Whether the other layers with this kernel's name are (out, in), as in PyTorch."""
-    name = names.own_name(path)
-    namesakes = [p for p in shapes.bias_of if p in own and names.own_name(p) == name]
-    sides = {_bias_side(shapes, own, p) for p in namesakes if len(own[p]) == 2}
-    return name != "kernel" and sides - {None} == {0}
-
-
-def _read_matrix(shapes: Shapes, own: OwnAxes, path: str) -> Reading:
-    first, second = own[path][:1], own[path][1:]
-    side = _bias_side(shapes, own, path)
+def _read_matrix(shapes: Shapes, path: str) -> Reading:
+    first, second = shapes.own[path][:1], shapes.own[path][1:]
+    side = shapes.bias_side(path)
     if side == 0:
         return Reading("hidden", second, first, "(out, in), since its bias fits the first axis")
-    if side is None and _is_out_first(shapes, own, path):
+    if side is None and words.own_name(path) in shapes.out_first:
         return Reading("hidden", second, first, "(out, in), as the biases of other layers show")
     if shapes.kinds[path] is not None:
         return Reading("hidden", first, second, "a kernel with two axes")
-    if side is None and shapes.widths(path, own[path]) == second:
+    if side is None and shapes.widths(path, shapes.own[path]) == second:
         return Reading("embedding", first, second, "a bare table from a fixed size to a width")
     return Reading("hidden", first, second, "two axes and no known name, so taken as (in, out)")
 
 
-def _read_tensor(shapes: Shapes, own: OwnAxes, path: str) -> Reading | Unclear:
-    axes = own[path]
-    shape = sizes(shapes.of[path], axes)
-    bias = _own_shape(shapes, own, shapes.bias_of.get(path))
+def _read_tensor(shapes: Shapes, path: str) -> Reading | Unclear:
+    axes, shape = shapes.own[path], shapes.own_shape(path)
+    bias = shapes.bias_shape(path)
     if bias is not None and 1 < len(bias) < len(shape) and shape[-len(bias) :] == bias:
         cut = len(axes) - len(bias)
         return Reading("hidden", axes[:cut], axes[cut:], "its bias shows the out axes")
-    if names.is_conv(path) or names.is_depthwise(path):
-        return _read_conv(shapes, own, path)
+    if words.is_conv(path) or words.is_depthwise(path):
+        return _read_conv(shapes, path)
     if bias is not None and len(squeezed(bias)) <= 1 and math.prod(bias) in shape:
-        if names.is_out(path):
+        if words.is_out(path):
             return Reading("hidden", axes[:-1], axes[-1:], "its bias shows the out axis")
-        return _read_conv(shapes, own, path)
-    if (reading := _read_attention(shapes, own, path)) is not None:
+        return _read_conv(shapes, path)
+    if (reading := _read_attention(shapes, path)) is not None:
         return reading
     return Unclear(
         "it may be an attention projection, a convolution, or a stack of layers or experts (as in "
@@ -101,14 +74,13 @@ def _read_tensor(shapes: Shapes, own: OwnAxes, path: str) -> Reading | Unclear:
     )
 
 
-def _read_conv(shapes: Shapes, own: OwnAxes, path: str) -> Reading | Unclear:
-    axes = own[path]
-    shape = sizes(shapes.of[path], axes)
-    name = names.own_name(path)
-    side = _bias_side(shapes, own, path)
+def _read_conv(shapes: Shapes, path: str) -> Reading | Unclear:
+    axes, shape = shapes.own[path], shapes.own_shape(path)
+    name = words.own_name(path)
+    side = shapes.bias_side(path)
     if name == "weight":
         out = 1 if side == 1 else 0
-    elif side == len(axes) - 2 or (name == "w" and names.is_transposed(path)):
+    elif side == len(axes) - 2 or (name == "w" and words.is_transposed(path)):
         out = len(axes) - 2
     else:
         out = len(axes) - 1
@@ -116,7 +88,7 @@ def _read_conv(shapes: Shapes, own: OwnAxes, path: str) -> Reading | Unclear:
     channels_in = shape[1 - out] if name == "weight" else shape[2 * len(axes) - 3 - out]
     if channels_in > 1 or shape[out] == 1:
         return Reading("hidden", in_axes, out_axes, "a convolution: its window counts as input")
-    if names.is_depthwise(path):
+    if words.is_depthwise(path):
         return Reading("gain", in_axes, out_axes, "a depthwise convolution: a gain with a window")
     if not shapes.masked and not _is_produced(shapes, path, shape[out]):
         return Reading("hidden", in_axes, out_axes, "a convolution of a one-channel input")
@@ -129,12 +101,12 @@ def _read_conv(shapes: Shapes, own: OwnAxes, path: str) -> Reading | Unclear:
 
 def _is_produced(shapes: Shapes, path: str, channels: int) -> bool:
     """Whether some other layer could give a depthwise convolution its channels."""
-    out = 0 if names.own_name(path) == "weight" else -1
-    others = [s for p, s in shapes.of.items() if p != path and shapes.kinds[p] in _WEIGHTS]
+    out = 0 if words.own_name(path) == "weight" else -1
+    others = [shapes.of[p] for p in shapes.samples if p != path and shapes.kinds[p] in _WEIGHTS]
     # A layer that only keeps the number of channels needs them to exist already.
     makers = [s for s in others if len(s) > 1 and s[out] in (channels, 2 * channels)]
     firsts = [s for s in others if len(s) > 2 and s[1 if out == 0 else -2] <= 4]
-    embedded = any(kind == "embedding" for kind in shapes.kinds.values())
+    embedded = any(shapes.kinds[p] == "embedding" for p in shapes.samples)
     convolved = any(len(s) > 2 for s in others)
     return bool(makers) and (bool(firsts) or embedded or not convolved)
 
@@ -142,19 +114,18 @@ def _is_produced(shapes: Shapes, path: str, channels: int) -> bool:
 _WEIGHTS = ("kernel", "embedding")
 
 
-def _read_attention(shapes: Shapes, own: OwnAxes, path: str) -> Reading | None:
+def _read_attention(shapes: Shapes, path: str) -> Reading | None:
     """(D, H, K) or (H, K, D), where a name or the widths say which, and the sizes agree."""
-    axes = own[path]
-    shape = sizes(shapes.of[path], axes)
-    near = {p: sizes(shapes.of[p], own[p]) for p in shapes.neighbours(path) if len(own[p]) > 2}
+    axes, shape = shapes.own[path], shapes.own_shape(path)
+    near = {p: shapes.own_shape(p) for p in shapes.neighbours(path) if len(shapes.own[p]) > 2}
     opens = Reading("hidden", axes[:1], axes[1:], "named as a query, key or value: (D, H, K)")
     closes = Reading("hidden", axes[:-1], axes[-1:], "named as attention's output: (H, K, D)")
-    if names.is_qkv(path):
-        closed = any(names.is_out(p) and s[-2:] == (shape[-1], shape[0]) for p, s in near.items())
+    if words.is_qkv(path):
+        closed = any(words.is_out(p) and s[-2:] == (shape[-1], shape[0]) for p, s in near.items())
         if closed or shape[0] == math.prod(shape[-2:]):
             return opens
-    if names.is_out(path):
-        opened = any(names.is_qkv(p) and s[-2:] == shape[:2] for p, s in near.items())
+    if words.is_out(path):
+        opened = any(words.is_qkv(p) and s[-2:] == shape[:2] for p, s in near.items())
         if len(shape) == 3 and (opened or shape[-1] == math.prod(shape[:2])):
             return closes
     # With a fixed first axis it could as well be four experts from a width to four times that.

@@ -2,13 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from optax_mup._spec.param import Axes, Role
-from optax_mup._spec.names.evidence import Reading, Shape, Shapes, sizes
+from optax_mup._spec.names.evidence import Reading, sizes
+from optax_mup._spec.param import Axes, Role, Shape
 from optax_mup._trees import is_a, is_nnx_module, path_of
 
 
@@ -89,18 +89,14 @@ def _own_axes(shape: Shape, known: _Known) -> Axes | None:
     return None
 
 
-def read_modules(model: Any, shapes: Shapes) -> tuple[dict[str, Reading], dict[str, int]]:
-    """The readings that layer types settle, and into how many pieces those types cut them."""
-    readings, pieces = {}, {}
+def read_modules(model: Any, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Reading, int]]:
+    """Each path that a layer's type settles, its reading, and its number of pieces."""
     for scope, layer, parameters in _layers(model):
         for known in parameters:
             path = f"{scope}/{known.name}".lstrip("/")
-            if path not in shapes.of or (axes := _own_axes(shapes.of[path], known)) is None:
+            if path not in shapes or (axes := _own_axes(shapes[path], known)) is None:
                 continue
             depthwise = "depthwise " if known.role == "gain" and known.in_axes else ""
             reason = f"{known.name} of a {depthwise}{type(layer).__name__}"
             in_axes, out_axes = sizes(axes, known.in_axes), sizes(axes, known.out_axes)
-            readings[path] = Reading(known.role, in_axes, out_axes, reason)
-            if known.pieces > 1:
-                pieces[path] = known.pieces
-    return readings, pieces
+            yield path, Reading(known.role, in_axes, out_axes, reason), known.pieces

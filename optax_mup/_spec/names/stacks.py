@@ -4,9 +4,9 @@ A lifted module gives every parameter under it the same extra axis. One shared l
 so a scope counts as stacked only if something in it cannot be explained otherwise.
 """
 
-from optax_mup._spec.names import words as names
-from optax_mup._spec.param import Axes
-from optax_mup._spec.names.evidence import Shape, Shapes, sizes, squeezed
+from optax_mup._spec.names import words
+from optax_mup._spec.names.evidence import Shapes, sizes, squeezed
+from optax_mup._spec.param import Axes, Shape
 
 # Flax stacks on axis 0 by default, and MaxText on axis 1.
 _POSITIONS = (0, 1)
@@ -38,7 +38,7 @@ def _without(values: tuple[int, ...], position: int) -> tuple[int, ...]:
 
 def _least_rank(shapes: Shapes, path: str) -> int:
     kind = shapes.kinds[path]
-    if kind == "kernel" and names.is_conv(path):
+    if kind == "kernel" and words.is_conv(path):
         return 3
     # Without widths to go by, an unnamed leaf of rank 2 is a matrix.
     return 1 if kind in ("gain", "bias") or (kind is None and shapes.other) else 2
@@ -88,10 +88,10 @@ def _needs_stack(
     if kind == "gain":
         # Haiku pads gains to (1, 1, 1, C), whereas a single scanned layer gives (1, D).
         return len(squeezed(shape)) > axes or (len(shape) == 2 and axes == 1)
-    if kind == "kernel" and names.is_dense(path) and path not in shapes.bias_of:
+    if kind == "kernel" and words.is_dense(path) and path not in shapes.bias_of:
         return len(shape) >= 2 + axes
     if kind == "bias" and (kernel := shapes.kernel_of.get(path, "")) in left:
-        if names.is_dense(path) and not names.is_qkv(path):
+        if words.is_dense(path) and not words.is_qkv(path):
             return len(shape) > axes and len(left[kernel]) == len(shape) + 1
         if axes > 1:
             return not _fits(_without(left[kernel], position), _without(shape, position))
@@ -102,18 +102,18 @@ def _needs_stack(
 def _is_named_stack(shapes: Shapes, scope: str, left: dict[str, Shape]) -> bool:
     """ "layers" is as often a list of modules as one stacked module, but a list has numbers."""
     children = {path.removeprefix(f"{scope}/").partition("/")[0] for path in left}
-    listed = any(child.isdigit() or names.is_stack(child) for child in children)
+    listed = any(child.isdigit() or words.is_stack(child) for child in children)
     untouched = all(len(shape) == len(shapes.of[path]) for path, shape in left.items())
-    experts = "experts" in names.words(names.own_name(scope))
-    return names.is_stack(scope) and not listed and (untouched or experts)
+    experts = "experts" in words.split(words.own_name(scope))
+    return words.is_stack(scope) and not listed and (untouched or experts)
 
 
 def _has_only_widths(shapes: Shapes, path: str, shape: Shape, position: int) -> bool:
     """Whether this is a matrix from width to width, with one fixed axis in front."""
     rank = len(shapes.of[path])
     between_widths = len(shapes.widths(path, (rank - 2, rank - 1))) == 2 if rank > 2 else False
-    if position or len(shape) != 3 or not between_widths or names.is_conv(path):
+    if position or len(shape) != 3 or not between_widths or words.is_conv(path):
         return False
     # So is attention's output, in a model that widens its heads instead of adding more.
-    closes = names.is_out(path) and any(map(names.is_qkv, shapes.neighbours(path)))
-    return not closes and (shape[0] * shape[1] != shape[2] or names.is_mlp(path))
+    closes = words.is_out(path) and any(map(words.is_qkv, shapes.neighbours(path)))
+    return not closes and (shape[0] * shape[1] != shape[2] or words.is_mlp(path))

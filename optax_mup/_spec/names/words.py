@@ -4,6 +4,8 @@ import functools
 import re
 from typing import Literal
 
+from optax_mup._spec.param import ShardingHint
+
 Kind = Literal["kernel", "embedding", "gain", "bias"]
 
 _KERNEL = {"kernel", "weight", "weights", "w"}
@@ -22,7 +24,7 @@ _STACK = {"scan", "scanned", "vmap", "stack", "stacked", "layers", "blocks", "ex
 
 
 @functools.cache
-def words(name: str) -> tuple[str, ...]:
+def split(name: str) -> tuple[str, ...]:
     """`"MultiHeadAttention_0"` and `"multi_head_attention"` give the same words."""
     return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
 
@@ -37,17 +39,17 @@ def own_name(path: str) -> str:
 
 def layer_of(path: str) -> str:
     """The path that names the layer: without a last part as bare as "kernel" or "bias"."""
-    own = words(own_name(path))
+    own = split(own_name(path))
     return scope(path) if len(own) == 1 and own[0] in _KERNEL | _BIAS | {"b"} else path
 
 
 def _layer_words(path: str) -> set[str]:
-    return set(words(own_name(layer_of(path))))
+    return set(split(own_name(layer_of(path))))
 
 
 def kind(path: str, rank: int | None) -> Kind | None:
     """`rank` counts axes longer than 1, and is None for a masked leaf."""
-    own, layer = words(own_name(path)), _layer_words(path)
+    own, layer = split(own_name(path)), _layer_words(path)
     if own and (own[0] in _BIAS or own[-1] == "bias") and not set(own) & _POSITION:
         return "bias"
     if set(own) & _GAIN or (rank == 1 and own in (("g",), ("weight",))):
@@ -75,13 +77,13 @@ def sibling_kernels(path: str) -> list[str]:
 
 
 def is_head(path: str) -> bool:
-    layer = [word for word in words(own_name(layer_of(path))) if word not in _KERNEL]
+    layer = [word for word in split(own_name(layer_of(path))) if word not in _KERNEL]
     output_table = set(layer) & _EMBEDDING and set(layer) & {"out", "output"}
     return bool(set(layer) & _HEAD or layer[-1:] == ["head"] or output_table)
 
 
 def is_position_table(path: str) -> bool:
-    return bool(set(words(path)) & (_POSITION | {"relative", "relpos", "type", "segment"}))
+    return bool(set(split(path)) & (_POSITION | {"relative", "relpos", "type", "segment"}))
 
 
 def is_qkv(path: str) -> bool:
@@ -99,12 +101,12 @@ def is_dense(path: str) -> bool:
 
 
 def is_mlp(path: str) -> bool:
-    return bool(set(words(path)) & _MLP)
+    return bool(set(split(path)) & _MLP)
 
 
 def is_inner(path: str) -> bool:
     """Whether the layer is named as a part of attention or of an MLP, and so is no head."""
-    return is_qkv(path) or is_mlp(path) or bool(set(words(path)) & (_ATTENTION | {"lora"}))
+    return is_qkv(path) or is_mlp(path) or bool(set(split(path)) & (_ATTENTION | {"lora"}))
 
 
 def is_conv(path: str) -> bool:
@@ -120,7 +122,12 @@ def is_transposed(path: str) -> bool:
 
 
 def is_stack(scope: str) -> bool:
-    return bool(set(words(own_name(scope))) & _STACK)
+    return bool(set(split(own_name(scope))) & _STACK)
+
+
+def sharding_hint(path: str) -> ShardingHint:
+    """The same parameter of every layer has one path, but for its numbers."""
+    return ShardingHint(re.sub(r"\d+", "", path), bool(re.search("expert|moe", path, re.I)))
 
 
 def fused_parts(path: str) -> int:

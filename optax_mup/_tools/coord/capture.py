@@ -31,14 +31,20 @@ def nnx_of(model: Any) -> Any:
     return nnx if nnx and isinstance(model, nnx.Module) else None
 
 
-# An identity that hands its value to `keep` when it is evaluated. No value can be returned from
-# inside `vmap` or `remat`, and a callback is an effect, which linen's `scan` refuses.
-_tap = Primitive("coord_check_tap")
-_tap.def_impl(lambda x, keep: keep(x))
-_tap.def_abstract_eval(lambda x, keep: x)
-batching.defvectorized(_tap)
-ad.deflinear2(_tap, lambda cotangent, _, keep: [cotangent])
-mlir.register_lowering(_tap, lambda _, x, keep: [x])
+@functools.cache
+def _tap() -> Primitive:
+    """An identity that hands its value to `keep`. It is registered with JAX when first needed.
+
+    No value can be returned from inside `vmap` or `remat`, and a callback is an effect, which
+    linen's `scan` refuses.
+    """
+    tap = Primitive("coord_check_tap")
+    tap.def_impl(lambda x, keep: keep(x))
+    tap.def_abstract_eval(lambda x, keep: x)
+    batching.defvectorized(tap)
+    ad.deflinear2(tap, lambda cotangent, _, keep: [cotangent])
+    mlir.register_lowering(tap, lambda _, x, keep: [x])
+    return tap
 
 
 class Recorder:
@@ -53,7 +59,7 @@ class Recorder:
         leaves, tree = jax.tree.flatten(output if self._listening else None)
         for i, x in enumerate(leaves):
             if is_floating(x) and x.size:
-                leaves[i] = _tap.bind(x, keep=functools.partial(self._keep, name))
+                leaves[i] = _tap().bind(x, keep=functools.partial(self._keep, name))
                 return tree.unflatten(leaves)
         return output
 

@@ -1,0 +1,119 @@
+"""Rules work on flat dicts of arrays by path. This turns them into Optax transformations.
+
+A ready optimizer chains its rules in this form, so it flattens the trees and resolves their layout
+once for all of them.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_mup._linalg.products import working_dtype
+from optax_mup._spec import Layout, ParamSpec, headless_warning, specs_of
+from optax_mup._trees import Arrays, Flat, flatten
+
+Transformation = optax.GradientTransformationExtraArgs
+Selector = Callable[[ParamSpec], bool]
+
+
+class Model(NamedTuple):
+    """What a rule knows of the parameters."""
+
+    specs: tuple[ParamSpec, ...]
+    # The tree that the specs were read from, whose structure the states mirror.
+    tree: Flat
+    # Empty if `update` was given no params.
+    weights: Arrays
+    # Any further keyword arguments of `update`.
+    extra: dict[str, Any]
+
+    def weight(self, path: str, user: str) -> Array:
+        if not self.weights:
+            raise ValueError(f"`{user}` needs the weights: call `update(grads, state, params)`.")
+        return self.weights[path]
+
+
+class FlatTransformation(NamedTuple):
+    init: Callable[[Model], Any]
+    update: Callable[[Arrays, Any, Model], tuple[Arrays, Any]]
+
+
+def every(_: ParamSpec) -> bool:
+    return True
+
+
+def none(_: ParamSpec) -> bool:
+    return False
+
+
+def at(value: optax.ScalarOrSchedule, count: Array) -> Any:
+    return value(count) if callable(value) else value
+
+
+def zero_frozen(updates: Arrays, model: Model) -> Arrays:
+    def zeros(x: Any) -> Array:
+        # The gradient of an integer leaf has the dtype `float0`, which supports no arithmetic.
+        return jnp.zeros_like(x) if is_floating(x) else jnp.zeros(x.shape, jnp.float32)
+
+    frozen = (spec.path for spec in model.specs if spec.frozen and spec.path in updates)
+    return updates | {path: zeros(updates[path]) for path in frozen}
+
+
+def is_floating(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def widened(arrays: Arrays, like: Arrays) -> Arrays:
+    """In float32, or in float64 where `like` is."""
+    floats = {path: x for path, x in arrays.items() if is_floating(x)}
+    return arrays | {path: x.astype(working_dtype(like[path].dtype)) for path, x in floats.items()}
+
+
+def from_optax(tx: optax.GradientTransformation) -> FlatTransformation:
+    """For one that needs no weights, and keeps nothing for each parameter."""
+    return FlatTransformation(lambda _: tx.init({}), lambda new, state, _: tx.update(new, state))
+
+
+def chain(*rules: FlatTransformation) -> FlatTransformation:
+    """It has the state of `optax.chain`, computes in float32 or more, and fits the params' type."""
+
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
+        like, states = model.weights or updates, []
+        updates = widened(updates, like)
+        for rule, own in zip(rules, state, strict=True):
+            updates, own = rule.update(updates, own, model)
+            states.append(own)
+        return {path: x.astype(like[path].dtype) for path, x in updates.items()}, tuple(states)
+
+    return FlatTransformation(lambda model: tuple(rule.init(model) for rule in rules), update)
+
+
+def specs_at_init(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
+    """With the warning that should come once, and not at every step."""
+    specs = specs_of(flat, layout)
+    if warning := headless_warning(flat, specs):
+        warnings.warn(warning, stacklevel=1)
+    return specs
+
+
+def on_trees(rule: FlatTransformation, layout: Layout, by_params: bool = False) -> Transformation:
+    """Specs are read from the updates, or `by_params`, which may hold more leaves."""
+
+    def init(params: optax.Params) -> optax.OptState:
+        flat = flatten(params)
+        return rule.init(Model(specs_at_init(flat, layout), flat, flat.arrays, {}))
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        steps, weights = flatten(updates), flatten(params)
+        tree = weights if by_params and params is not None else steps
+        model = Model(specs_of(tree, layout), tree, weights.arrays, extra)
+        new, state = rule.update(steps.arrays, state, model)
+        return steps.replace(new), state
+
+    return Transformation(init, update)

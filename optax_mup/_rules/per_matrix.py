@@ -1,0 +1,154 @@
+"""Runs a user's Optax transformation on the engine, one hidden matrix at a time."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_mup import _checks
+from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs
+from optax_mup._linalg.routes import FLOAT32
+from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees, zero_frozen
+from optax_mup._rules.states import PerMatrixState
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
+from optax_mup._trees import Arrays, path_of
+
+
+def _init(tx: Transformation, weight: Array, **_: Any) -> Fields:
+    return {"state": jax.tree.map(jnp.asarray, tx.init(weight))}
+
+
+def _update(
+    tx: Transformation,
+    static: tuple[Any, ...],
+    update: Array,
+    state: Any,
+    unit: Array,
+    extra: Any,
+    weight: Array | None = None,
+    **_: Any,
+) -> Fields:
+    structure, fixed = static
+    given = structure.unflatten(
+        a if a is not None else b for a, b in zip(extra, fixed, strict=True)
+    )
+    found: Any = tx.update(update, state, weight, **given | {"unit": unit})
+    if not (isinstance(found, tuple) and len(found) == 2 and _shape(found[0]) == update.shape):
+        raise ValueError(
+            f"Inside `per_matrix`, `update` must return the pair (step, state), with a step of "
+            f"shape {update.shape}. It returned {jax.tree.map(_shape, found)}."
+        )
+    return {"update": found[0].astype(update.dtype), "state": jax.tree.map(jnp.asarray, found[1])}
+
+
+def _shape(x: Any) -> Any:
+    return getattr(x, "shape", None)
+
+
+def _apart(extra: dict[str, Any]) -> tuple[list[Any], tuple[Any, ...]]:
+    """The arrays and numbers among the extra arguments, and the rest, which `jit` must hash."""
+    leaves, structure = jax.tree.flatten(extra)
+    traced = [
+        x if isinstance(x, Array | np.ndarray | numbers.Number) and type(x) is not bool else None
+        for x in leaves
+    ]
+    fixed = tuple(x if own is None else None for x, own in zip(leaves, traced, strict=True))
+    return traced, (structure, fixed)
+
+
+def _matrices(model: Model) -> list[ParamSpec]:
+    return [spec for spec in model.specs if spec.hidden and spec.trained]
+
+
+def _is_uneven(spec: ParamSpec) -> bool:
+    return len(set(spec.in_sizes)) > 1 or len(set(spec.out_sizes)) > 1
+
+
+def _packed(model: Model, results: dict[str, Fields]) -> PerMatrixState:
+    runs = {spec: results[spec.path]["state"] for spec in _matrices(model)}
+    states = {spec.path: each if _is_uneven(spec) else each[0] for spec, each in runs.items()}
+    return PerMatrixState(model.tree.mirror(states))
+
+
+def _unpacked(model: Model, state: PerMatrixState) -> Iterator[tuple[ParamSpec, tuple[Any, ...]]]:
+    specs = {spec.path: spec for spec in _matrices(model)}
+    found = jax.tree.leaves_with_path(
+        state.inner_states, lambda keys, _: path_of(keys) in specs, is_leaf_takes_path=True
+    )
+    states = {path_of(keys): own for keys, own in found}
+    for path, spec in specs.items():
+        own = states.get(path, optax.MaskedNode())
+        fits = all(
+            x.shape[: len(spec.stack_shape)] == spec.stack_shape for x in jax.tree.leaves(own)
+        )
+        if isinstance(own, optax.MaskedNode) or not fits:
+            raise ValueError(
+                f"The state of `per_matrix` has no entry that fits {path!r}. Call `init` on the "
+                "same parameters, with the same layout."
+            )
+        yield spec, tuple(own) if _is_uneven(spec) else (own,)
+
+
+def per_matrix(
+    tx: optax.GradientTransformation,
+    *,
+    unit: Literal["weight", "step"] = "weight",
+    layout: LayoutLike = None,
+) -> Transformation:
+    """Applies any Optax transformation to each hidden matrix by itself. This is how to add a rule.
+
+    `tx.init` gets one weight, and `tx.update` gets `(update, state, weight)`. Each is a single
+    (in, out) matrix in float32 or float64, whatever slice, piece or convolution it comes from. If
+    `tx` takes extra arguments, it also gets `unit=` and those of the outer `update`. Its state may
+    have any shapes. Other roles pass unchanged, and frozen parameters get zeros.
+
+    Args:
+      tx: the rule for one matrix.
+      unit: what `tx` gets as `unit=`. "weight" is `scale × sqrt(out / in)`, in which radii are
+        measured. "step" also follows the layout's `lr_multiplier` and `step_scaling`, and is the
+        size that `scale_by_msign` gives a step.
+      layout: a `Layout`, or a dict of `Rule`s by path pattern.
+
+    Example:
+      >>> import jax.numpy as jnp, optax, optax_mup as mup
+      >>> def update(step, state, weight, *, unit, **_):
+      ...     return unit * mup.msign(step), state
+      >>> tx = mup.per_matrix(optax.GradientTransformationExtraArgs(lambda weight: (), update))
+      >>> grads = {"kernel": jnp.eye(2, 8), "bias": jnp.ones(8)}
+      >>> steps, _ = tx.update(grads, tx.init(grads))
+      >>> print(f"{jnp.linalg.norm(steps['kernel'], 2):.1f} {steps['bias'][0]}")
+      2.0 1.0
+    """
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"`per_matrix` needs an Optax transformation, got {tx!r}. Wrap your functions in "
+            "`optax.GradientTransformationExtraArgs(init, update)`."
+        )
+    _checks.choice("unit", unit, ("weight", "step"))
+    inner = optax.with_extra_args_support(tx)
+
+    def init(model: Model) -> PerMatrixState:
+        rule = MatrixRule(_init, (inner,), external=True)
+        jobs = [Job(rule, spec, {"weight": model.weights[spec.path]}) for spec in _matrices(model)]
+        return _packed(model, run_jobs(jobs, FLOAT32))
+
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, PerMatrixState]:
+        extra, static = _apart(model.extra)
+        rule, jobs = MatrixRule(_update, (inner, static), external=True), []
+        for spec, own in _unpacked(model, state):
+            size = per_piece(spec, "step" if unit == "step" else "unit")
+            weight = {"weight": model.weights[spec.path]} if model.weights else {}
+            fields = {"update": updates[spec.path], "state": own, "unit": size, **weight}
+            jobs.append(Job(rule, spec, fields))
+        results = run_jobs(jobs, FLOAT32, extra=extra)
+        steps = {
+            path: found["update"].astype(updates[path].dtype) for path, found in results.items()
+        }
+        return zero_frozen(updates, model) | steps, _packed(model, results)
+
+    return on_trees(FlatTransformation(init, update), as_layout(layout))

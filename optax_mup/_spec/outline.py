@@ -1,0 +1,25 @@
+"""All that inference needs of a model. It is small and hashable, and holds no array."""
+
+from typing import Any, NamedTuple
+
+from optax_mup._spec.names.evidence import Reading
+from optax_mup._spec.names.modules import read_modules
+from optax_mup._spec.param import Shape
+from optax_mup._trees import Flat, is_nnx_module
+
+
+class Outline(NamedTuple):
+    shapes: tuple[tuple[str, Shape], ...]
+    # The paths that `optax.masked` or `optax.partition` has hidden.
+    masked: tuple[str, ...] = ()
+    # What Equinox and NNX layer types say of a path, and into how many pieces they cut it.
+    typed: tuple[tuple[str, Reading, int], ...] = ()
+
+
+def outline(flat: Flat, model: Any = None) -> Outline:
+    """`model` is what `flat` was made from, which shows layer types if it is an NNX module."""
+    shapes = {path: tuple(array.shape) for path, array in flat.arrays.items()}
+    if is_nnx_module(model) or flat.has_equinox:
+        typed = tuple(read_modules(model if is_nnx_module(model) else flat.tree, shapes))
+        return Outline(tuple(shapes.items()), flat.masked, typed)
+    return Outline(tuple(shapes.items()), flat.masked)

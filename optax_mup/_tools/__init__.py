@@ -1,0 +1,1 @@
+"""What users call around an optimizer: to start the weights, place the state, and check both."""

@@ -1,0 +1,1 @@
+"""Kept only so that pickled optimizer states of format 1 still load."""
