@@ -8,12 +8,12 @@ was. Asked to move several at once, it would gather the whole stack on every dev
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from optax_mup._engine import pieces
@@ -104,17 +104,27 @@ class _Assignment:
             any(spread(x.shape[len(self.axes) :], self.mesh)) if name == STATE else name in MATRICES
         )
 
-    def _spread(self, x: Array) -> Array:
-        own = spread(x.shape[len(self.axes) :], self.mesh)
-        return pin(x, self.mesh, *[None] * len(self.axes), *own)
+    def _from_rest(self, x: Array) -> list[Sequence[Any]]:
+        """The specs by which a state gets from where it is kept to the first `_stage`."""
+        own, free = spread(x.shape[len(self.axes) :], self.mesh), [None] * len(self.axes)
+        held = [axis.held or None for axis in self.axes]
+        if not any(held):
+            return [free + own]
+        # Held mesh axes join the stack axes that they shard, once they are last in line to move.
+        moving = {name for axis in self.axes for name in axis.held}
+        last = [names and tuple(sorted(names, key=moving.__contains__)) for names in own]
+        rest = [tuple(name for name in names or () if name not in moving) or None for names in own]
+        return [free + own, free + last, held + rest]
+
+    def _through(self, x: Array, specs: Iterable[Sequence[Any]]) -> Array:
+        return functools.reduce(lambda x, spec: pin(x, self.mesh, *spec), specs, x)
 
     def out(self, name: str, x: Array) -> Array:
         if name == STATE and self._state_is_home(x):
             return x
-        x = self._spread(x) if name == STATE else x
-        widths = [(0, n - x.shape[i]) for i, n in enumerate(self._padded(self.moves))]
-        if any(after for _, after in widths):
-            x = jnp.pad(x, widths + [(0, 0)] * (x.ndim - len(widths)))
+        x = self._through(x, self._from_rest(x)) if name == STATE else x
+        widths = [(0, n - x.shape[i], 0) for i, n in enumerate(self._padded(self.moves))]
+        x = lax.pad(x, jnp.zeros((), x.dtype), widths + [(0, 0, 0)] * (x.ndim - len(widths)))
         if not self._is_large(name, x):
             return pin(x, self.mesh)
         return functools.reduce(self._stage, range(len(self.moves)), x)
@@ -127,7 +137,7 @@ class _Assignment:
             return pin(x, self.mesh)[unpadded]
         x = functools.reduce(self._stage, reversed(range(len(self.moves))), x)[unpadded]
         if name == STATE:
-            return self._spread(x)
+            return self._through(x, reversed(self._from_rest(x)))
         return sharded_like(x, self._stage(model_matrix(stack), 0))
 
 

@@ -13,14 +13,15 @@ from jax import Array
 from optax_mup import _checks
 from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs
 from optax_mup._linalg.routes import FLOAT32
+from optax_mup._rules import closures
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees, zero_frozen
 from optax_mup._rules.states import PerMatrixState
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 from optax_mup._trees import Arrays, path_of
 
 
-def _init(tx: Transformation, weight: Array, **_: Any) -> Fields:
-    return {"state": jax.tree.map(jnp.asarray, tx.init(weight))}
+def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) -> Fields:
+    return {"state": jax.tree.map(jnp.asarray, closures.fill(tx, captured).init(weight))}
 
 
 def _update(
@@ -30,6 +31,7 @@ def _update(
     state: Any,
     unit: Array,
     extra: Any,
+    captured: list[Array],
     weight: Array | None = None,
     **_: Any,
 ) -> Fields:
@@ -37,7 +39,7 @@ def _update(
     given = structure.unflatten(
         a if a is not None else b for a, b in zip(extra, fixed, strict=True)
     )
-    found: Any = tx.update(update, state, weight, **given | {"unit": unit})
+    found: Any = closures.fill(tx, captured).update(update, state, weight, **given | {"unit": unit})
     if not (isinstance(found, tuple) and len(found) == 2 and _shape(found[0]) == update.shape):
         raise ValueError(
             f"Inside `per_matrix`, `update` must return the pair (step, state), with a step of "
@@ -130,12 +132,12 @@ def per_matrix(
             "`optax.GradientTransformationExtraArgs(init, update)`."
         )
     _checks.choice("unit", unit, ("weight", "step"))
-    inner = optax.with_extra_args_support(tx)
+    inner, captured = closures.hoist(optax.with_extra_args_support(tx))
 
     def init(model: Model) -> PerMatrixState:
         rule = MatrixRule(_init, (inner,), external=True)
         jobs = [Job(rule, spec, {"weight": model.weights[spec.path]}) for spec in _matrices(model)]
-        return _packed(model, run_jobs(jobs, FLOAT32))
+        return _packed(model, run_jobs(jobs, FLOAT32, captured=captured))
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, PerMatrixState]:
         extra, static = _apart(model.extra)
@@ -145,7 +147,7 @@ def per_matrix(
             weight = {"weight": model.weights[spec.path]} if model.weights else {}
             fields = {"update": updates[spec.path], "state": own, "unit": size, **weight}
             jobs.append(Job(rule, spec, fields))
-        results = run_jobs(jobs, FLOAT32, extra=extra)
+        results = run_jobs(jobs, FLOAT32, extra=extra, captured=captured)
         steps = {
             path: found["update"].astype(updates[path].dtype) for path, found in results.items()
         }

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, get_args
 import jax
 from optax.contrib import MuonDimensionNumbers
 
-from optax_mup import _checks
 from optax_mup._spec.param import Role
 from optax_mup._spec.rules import Rule, as_rule, merge, wrong_layout
 from optax_mup._trees import path_of, prefixes
 
 BY_ROLE = "role:"
+_ROLES = [BY_ROLE + role for role in get_args(Role)]
 
 
 class Patterns(NamedTuple):
@@ -36,8 +36,8 @@ def read_patterns(rules: Any) -> Patterns:
     if not isinstance(rules, Mapping) or not all(isinstance(key, str) for key in rules):
         raise wrong_layout(*next((path, x) for path, x in leaves if not is_numbers(x)))
     for pattern in rules:
-        if pattern.startswith(BY_ROLE):
-            _checks.choice(pattern, pattern, [BY_ROLE + role for role in get_args(Role)])
+        if pattern.startswith(BY_ROLE) and pattern not in _ROLES:
+            raise ValueError(f"The pattern {pattern!r} names no role. Use {', '.join(_ROLES)}.")
     return Patterns(tuple((pattern, as_rule(pattern, rule)) for pattern, rule in rules.items()))
 
 

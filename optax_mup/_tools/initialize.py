@@ -13,6 +13,7 @@ from optax_mup import _checks
 from optax_mup._engine import Fields, Job, MatrixRule, run_jobs
 from optax_mup._linalg import blocks, products
 from optax_mup._rules import norms
+from optax_mup._rules.flat import specs_at_init
 from optax_mup._rules.reparametrize import TO_SPECTRAL_NORM, Params, check_radius
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 from optax_mup._trees import flatten, replace_in_model
@@ -59,7 +60,7 @@ def initialize(
     """
     check_radius("initialize", radius)
     flat = flatten(params)
-    specs = list(filter(_is_drawn(flat, as_layout(layout))))
+    specs = list(filter(_is_drawn, specs_at_init(flat, as_layout(layout))))
     old = {spec.path: flat.arrays[spec.path] for spec in specs}
     for path, x in flat.arrays.items():
         if path not in old and isinstance(x, jax.ShapeDtypeStruct):

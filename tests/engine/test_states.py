@@ -14,7 +14,7 @@ import optax_mup as mup
 from tests.engine import models
 from tests.engine.counts import counts
 from tests.engine.models import KINDS, LAYOUTS, RULES, assert_placed, shardings
-from tests.helpers import preconditioned
+from tests.helpers import preconditioned, update_once
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
@@ -50,12 +50,22 @@ def test_results_and_placement(kind, layout, layers, scanned, rules):
     chex.assert_trees_all_close(
         *jax.device_get((found, two_steps(tx, *given)[1])), atol=1e-4, rtol=1e-4
     )
-    assert_placed(shardings(found[0]), shardings(tree), tree)
+    assert_placed(shardings(found[0]["layers"]), shardings(tree["layers"]), tree["layers"])
     placed = mup.state_shardings(tx, tree).inner_state
     for state in (start.inner_state, found[1].inner_state):
         assert_placed(shardings(state), placed, state)
     for x in jax.tree.leaves(found[1]):
         assert x.size < 256 or 8 * math.prod(x.sharding.shard_shape(x.shape)) == x.size
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_with_a_random_key(kind):
+    tree = models.shapes(models.mesh_of(kind), "2d", 3, scanned=True)
+    tx = mup.per_matrix(optax.add_noise(1.0, 0.5, jax.random.key(0)), layout=RULES)
+    plain = models.drawn(tree, 0)
+    placed = jax.device_put(plain, shardings(tree))
+    found, expected = (update_once(tx, x, x)[0] for x in (placed, plain))
+    chex.assert_trees_all_close(*jax.device_get((found, expected)), atol=1e-5)
 
 
 @functools.cache

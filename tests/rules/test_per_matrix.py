@@ -13,7 +13,7 @@ import optax_mup as mup
 from tests import references as ref
 from tests.helpers import preconditioned, stateless, update_once
 
-# For each leaf: its shape, its rule, and how to list its (in, out) matrices and their units' shares.
+# For each leaf: its shape, its rule, and how to list its (in, out) matrices.
 LEAVES = {
     "tall": ((10, 6), {}, lambda x: [x]),
     "wide": ((6, 10), {}, lambda x: [x]),

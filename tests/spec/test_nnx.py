@@ -37,8 +37,14 @@ def test_a_transformer_reads_the_same_as_a_module_and_as_its_state(scanned, bias
     expected |= under("body", stacked(BLOCK) if scanned else BLOCK) | under("last", HEAD)
     expected = expected if biased else without_biases(expected)
     state = nnx.state(model, nnx.Param)
-    assert read(model) == read(state) == read(state, mup.Layout(model=model)) == expected
-    assert read(nnx.to_pure_dict(state)) == expected
+    for given in (model, state, nnx.to_pure_dict(state)):
+        assert read(given) == expected
+    # Names alone give these readings, so only the reasons show that layer types were read.
+    layout = mup.Layout(model=model)
+    assert read(state, layout) == expected
+    typed, named = (mup.resolve(state, layout=given) for given in (layout, None))
+    for path, kind in (("body/first/kernel", "Linear"), ("body/mix/out/kernel", "LinearGeneral")):
+        assert typed[path].reason == f"kernel of a {kind}" != named[path].reason
 
 
 class Unnamed(nnx.Module):
