@@ -5,7 +5,7 @@ PLATFORM ?= cuda
 EXTRA ?= cuda12
 ACCURACY = tests/linalg tests/rules
 
-.PHONY: train test notebooks lint h100 emulated gpu measure
+.PHONY: train test notebooks lint api h100 emulated gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
@@ -22,6 +22,9 @@ lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
+
+api: $(VENV)/has-dev
+	PYTHONUTF8=1 $(VENV)/bin/python docs/make_api.py > docs/api.md
 
 # XLA's GPU compiler needs no card, but must have JAX's own version.
 $(VENV)/gpu-compiler: $(VENV)/has-dev
@@ -50,7 +53,7 @@ measure: $(VENV)/has-dev $(if $(filter cuda%,$(EXTRA)),,$(VENV)/gpu-compiler)
 	$(VENV)/bin/python benchmarks/speed.py $(ARGS) || status=1; \
 	$(VENV)/bin/python benchmarks/h100.py && exit $$status
 
-$(VENV)/has-%: pyproject.toml
+$(VENV)/has-%: pyproject.toml optax_mup/__init__.py
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" $(PINS)
 	touch $@

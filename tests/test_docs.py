@@ -3,9 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import optax_mup as mup
+from docs import make_api
+from tests import references as ref
+from tests.helpers import stepper
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -35,9 +39,29 @@ def test_links_and_names_exist(page):
     text = page.read_text(encoding="utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    assert set(re.findall(r"(?<![\w-])mup\.(\w+)", text)) <= set(mup.__all__)
+    assert set(re.findall(r"(?<![\w-])mup\.(\w+)", text)) <= {*mup.__all__, "__version__"}
 
 
-def test_the_api_page_lists_every_public_name():
-    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"`mup\.(\w+)\(", text)) == set(mup.__all__)
+def test_the_api_page_is_the_docstrings_of_every_public_name():
+    assert {name.split(".")[0] for name in " ".join(make_api.SECTIONS.values()).split()} == set(
+        mup.__all__
+    )
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == make_api.page(), "run `make api`"
+
+
+@pytest.mark.parametrize("scaling", ["mup", "adam_rms"])
+def test_the_manuals_normuon_follows_its_equations(scaling):
+    names = {}
+    exec(blocks(ROOT / "docs/writing-a-rule.md")[0], names)
+    tx = names["normuon"](0.1, mup.Layout(step_scaling=scaling))
+    weight = np.zeros((8, 24), np.float32)
+    step, state, momentum, mean_square = stepper(tx), tx.init(weight), 0, 0
+    for seed in range(3):
+        gradient = ref.gaussian(8, 24, seed=seed) * np.linspace(0.2, 2, 24, dtype=np.float32)
+        momentum = 0.95 * momentum + ref.f64(gradient)
+        sign = ref.msign(gradient + 0.95 * momentum)
+        mean_square = 0.95 * mean_square + 0.05 * np.mean(sign**2, axis=0)
+        direction = sign / np.sqrt(mean_square)
+        rms = 0.2 if scaling == "adam_rms" else ref.unit(weight) / np.sqrt(24)
+        moved, state = step(weight, state, gradient)
+        assert ref.distance(moved, -0.1 * rms * direction / ref.rms(direction)) < 0.01

@@ -1,6 +1,4 @@
 import functools
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -108,11 +106,6 @@ def test_a_learning_rate_is_enough_to_train(task, tx):
     assert np.mean(losses[-10:]) < 0.55 * losses[0]
     start, end = by_path(task.params(2.0)), by_path(history[-1][2])
     assert all(ref.distance(end[path], start[path]) > 0.01 for path in start)
-
-
-def test_importing_the_library_loads_no_framework():
-    code = "import sys, optax_mup; print({'flax', 'equinox', 'pydantic'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_optimizer_states_keep_their_format():

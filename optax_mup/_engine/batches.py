@@ -101,7 +101,7 @@ def _in_chunks(
             lambda *x: lax.dynamic_update_slice_in_dim(*x, start, 0), results, found
         )
 
-    blank = jax.tree.map(lambda x: lax.full_like(matrices, 0, x.dtype, (count, *x.shape[1:])), like)
+    blank = jax.tree.map(lambda x: jnp.zeros_like(matrices, x.dtype, (count, *x.shape[1:])), like)
     results = blank | {name: batch[name] for name in reused}
     return lax.fori_loop(0, chunks, step, results)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from optax_mup._engine import pieces
@@ -123,8 +123,8 @@ class _Assignment:
         if name == STATE and self._state_is_home(x):
             return x
         x = self._through(x, self._from_rest(x)) if name == STATE else x
-        widths = [(0, n - x.shape[i], 0) for i, n in enumerate(self._padded(self.moves))]
-        x = lax.pad(x, jnp.zeros((), x.dtype), widths + [(0, 0, 0)] * (x.ndim - len(widths)))
+        widths = [(0, n - x.shape[i]) for i, n in enumerate(self._padded(self.moves))]
+        x = jnp.pad(x, widths + [(0, 0)] * (x.ndim - len(widths)))
         if not self._is_large(name, x):
             return pin(x, self.mesh)
         return functools.reduce(self._stage, range(len(self.moves)), x)

@@ -20,8 +20,21 @@ from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 from optax_mup._trees import Arrays, path_of
 
 
+def _is_key(x: Any) -> bool:
+    return isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _stored(x: Any) -> Array:
+    """A random key is kept as its bits, since JAX cannot pad or fill an array of keys."""
+    return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)
+
+
+def _as_given(x: Array, first: Any) -> Array:
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(first)) if _is_key(first) else x
+
+
 def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) -> Fields:
-    return {"state": jax.tree.map(jnp.asarray, closures.fill(tx, captured).init(weight))}
+    return {"state": jax.tree.map(_stored, closures.fill(tx, captured).init(weight))}
 
 
 def _update(
@@ -39,13 +52,16 @@ def _update(
     given = structure.unflatten(
         a if a is not None else b for a, b in zip(extra, fixed, strict=True)
     )
-    found: Any = closures.fill(tx, captured).update(update, state, weight, **given | {"unit": unit})
+    tx = closures.fill(tx, captured)
+    if any(x.dtype == jnp.uint32 for x in jax.tree.leaves(state)):
+        state = jax.tree.map(_as_given, state, tx.init(update))
+    found: Any = tx.update(update, state, weight, **given | {"unit": unit})
     if not (isinstance(found, tuple) and len(found) == 2 and _shape(found[0]) == update.shape):
         raise ValueError(
             f"Inside `per_matrix`, `update` must return the pair (step, state), with a step of "
             f"shape {update.shape}. It returned {jax.tree.map(_shape, found)}."
         )
-    return {"update": found[0].astype(update.dtype), "state": jax.tree.map(jnp.asarray, found[1])}
+    return {"update": found[0].astype(update.dtype), "state": jax.tree.map(_stored, found[1])}
 
 
 def _shape(x: Any) -> Any:
