@@ -1,4 +1,4 @@
-"""Prints docs/api.md from the signatures and docstrings. `make api` writes it, and a test checks it."""
+"""Prints docs/api.md from the signatures and docstrings. `make api` writes it."""
 
 import inspect
 import re

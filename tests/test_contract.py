@@ -1,4 +1,4 @@
-"""Every link and optimizer, crossed with everything that Optax and Flax users wrap around one."""
+"""Every transformation and optimizer, crossed with everything that Optax and Flax users wrap around one."""
 
 import functools
 
@@ -19,9 +19,9 @@ from tests import references as ref
 from tests.helpers import stepper
 
 
-def descending(*links):
+def descending(*parts):
     def make(learning_rate, radius=2.0):
-        made = (link(learning_rate, radius) for link in links)
+        made = (part(learning_rate, radius) for part in parts)
         return optax.chain(optax.trace(0.5), optax.scale_by_learning_rate(learning_rate), *made)
 
     return make
@@ -243,6 +243,6 @@ def test_a_masked_sibling_is_refused_until_the_layout_shows_it():
 
 
 def test_shards_inside_shard_map_are_refused(mesh):
-    spec, link = jax.sharding.PartitionSpec("model"), mup.scale_by_msign()
+    spec, part = jax.sharding.PartitionSpec("model"), mup.scale_by_msign()
     with pytest.raises(ValueError, match="outside `shard_map`"):
-        jax.shard_map(lambda g: link.update(g, ())[0], in_specs=spec, out_specs=spec)(WEIGHT)
+        jax.shard_map(lambda g: part.update(g, ())[0], in_specs=spec, out_specs=spec)(WEIGHT)

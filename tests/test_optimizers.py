@@ -65,7 +65,7 @@ def test_steps_schedule_and_decay_mask_follow_the_equations(name):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "links"),
+    ("optimizer", "parts"),
     [
         (mup.sso, [mup.spectral_sphere_retract(0.1)]),
         (mup.muon_sphere, [mup.spectral_sphere_retract(0.1, solver="none")]),
@@ -75,10 +75,10 @@ def test_steps_schedule_and_decay_mask_follow_the_equations(name):
     ],
     ids=["sso", "muon_sphere", "hyperball", "post_clip", "pre_decay"],
 )
-def test_a_ready_optimizer_is_its_chain(optimizer, links):
+def test_a_ready_optimizer_is_its_chain(optimizer, parts):
     sized = [] if optimizer in (mup.sso, mup.muon_sphere) else [mup.scale_by_msign()]
     momentum, descend = optax.trace(0.9, nesterov=True), optax.scale_by_learning_rate(0.1)
-    by_hand = run(optax.chain(momentum, *sized, descend, *links))
+    by_hand = run(optax.chain(momentum, *sized, descend, *parts))
     for path, x in run(optimizer(0.1, others="steepest")).items():
         np.testing.assert_allclose(x, by_hand[path], atol=1e-5, err_msg=path)
 

@@ -63,8 +63,8 @@ def shardings(tree):
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
-def every_link(layout=RULES):
-    """Each link changes the result: the radii shrink along the chain."""
+def every_rule(layout=RULES):
+    """Each rule changes the result: the radii shrink along the chain."""
     return optax.chain(
         optax.trace(0.5),
         mup.scale_by_msign(layout=layout),

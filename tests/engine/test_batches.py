@@ -45,7 +45,7 @@ def test_shapes_that_share_a_padded_batch_step_as_they_would_alone():
 
 def test_many_leaves_get_their_own_results_and_share_their_kernels():
     _, grads = problem({"w": (40, 6, 10)})
-    leaves, link = list(grads["w"]), mup.scale_by_msign(layout=LAYOUT)
-    compiled = jax.jit(link.update).lower(leaves, ()).compile()
-    np.testing.assert_allclose(compiled(leaves, ())[0], link.update(grads, ())[0]["w"], atol=1e-5)
+    leaves, part = list(grads["w"]), mup.scale_by_msign(layout=LAYOUT)
+    compiled = jax.jit(part.update).lower(leaves, ()).compile()
+    np.testing.assert_allclose(compiled(leaves, ())[0], part.update(grads, ())[0]["w"], atol=1e-5)
     assert compiled.as_text().count(" slice(") < 10

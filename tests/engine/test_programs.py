@@ -51,14 +51,14 @@ def test_collectives_grow_with_neither_leaves_nor_iterations(kind):
 
 
 @pytest.mark.parametrize("kind", [None, *KINDS])
-def test_every_link_lowers_for_accelerators(kind):
+def test_every_rule_lowers_for_accelerators(kind):
     if kind == "explicit" and jax.__version_info__ < (0, 8):
         pytest.skip("this JAX lowers nothing on an abstract mesh with Explicit axes")
     mesh = AbstractMesh((32, 8), models.BOTH, (KINDS[kind or "auto"],) * 2)
     tree = models.shapes(mesh, "2d", 24, scanned=True, width=2048, others=True)
     if kind is None:
         tree = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), tree)
-    tx = optax.chain(models.every_link(), mup.hyperball(0.1, layout=RULES))
+    tx = optax.chain(models.every_rule(), mup.hyperball(0.1, layout=RULES))
     traced = jax.jit(lambda p, g: tx.update(g, tx.init(p), p)).trace(tree, tree)
     for platform in ("tpu", "cuda"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()

@@ -18,7 +18,7 @@ from tests.helpers import stepper
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
 MAKERS = {
-    "links": models.every_link,
+    "parts": models.every_rule,
     "sso": lambda: mup.sso(0.1, layout=RULES),
     "rms and adam": lambda: optax.chain(
         mup.hyperball(0.1, layout=RULES), mup.adamw(0.1, weight_decay=0.1, layout=RULES)
@@ -50,8 +50,8 @@ def check(name, kind, layout, layers, scanned):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_link_with_fewer_matrices_than_devices(kind, layout):
-    check("links", kind, layout, 2, scanned=False)
+def test_every_rule_with_fewer_matrices_than_devices(kind, layout):
+    check("parts", kind, layout, 2, scanned=False)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -121,8 +121,8 @@ def test_derivatives_of_any_size_survive_float16(size):
     x, weights = ref.gaussian(48, 24), ref.gaussian(48, 24, seed=1)
 
     def gradient(size, ns_dtype):
-        link = mup.scale_by_msign(ns_dtype=ns_dtype)
-        signs = (lambda x: mup.msign(x, ns_dtype=ns_dtype), lambda x: link.update(x, ())[0])
+        part = mup.scale_by_msign(ns_dtype=ns_dtype)
+        signs = (lambda x: mup.msign(x, ns_dtype=ns_dtype), lambda x: part.update(x, ())[0])
         return jax.grad(lambda x: size * sum(jnp.sum(weights * sign(x)) for sign in signs))(x)
 
     assert ref.distance(gradient(size, "float16"), size * ref.f64(gradient(1.0, "float32"))) < 1e-3

@@ -30,13 +30,13 @@ def _ready(make, **given):
     return lambda **more: make(RATE, layout=LAYOUT, **given, **more)
 
 
-def _chained(link, *given, **named):
-    sized = [] if link is mup.spectral_sphere_retract else [mup.scale_by_msign(layout=LAYOUT)]
+def _chained(part, *given, **named):
+    sized = [] if part is mup.spectral_sphere_retract else [mup.scale_by_msign(layout=LAYOUT)]
     return lambda **more: optax.chain(
         optax.trace(0.9),
         *sized,
         optax.scale_by_learning_rate(RATE),
-        link(*given, layout=LAYOUT, **named, **more),
+        part(*given, layout=LAYOUT, **named, **more),
     )
 
 

@@ -22,14 +22,14 @@ def chain(name, rate=RATE, radius=RADIUS, **given):
     given["ns_dtype"], descend = half or None, optax.scale_by_learning_rate(rate)
     if name in SPHERES:
         return optax.chain(descend, mup.spectral_sphere_retract(rate, radius, solver=name, **given))
-    link = {
+    part = {
         "clip": lambda: mup.spectral_post_clip(radius, **given),
         "svd": lambda: mup.spectral_post_clip(radius, method="svd", **given),
         "top_k": lambda: mup.spectral_post_clip(radius, method="top_k", k=4, **given),
         "decay": lambda: mup.spectral_pre_decay(rate, 1 / radius, **given),
         "renormalize": lambda: mup.renormalize(radius, **given),
     }[name]()
-    return optax.chain(mup.scale_by_msign(**given), descend, link)
+    return optax.chain(mup.scale_by_msign(**given), descend, part)
 
 
 BOUNDED = ["clip", "svd", "decay", "renormalize", "subspace", "bisection", "none"]
@@ -127,8 +127,8 @@ def test_zero_gradients_give_zero_directions(dtype):
     grads = {"experts": ref.gaussian(3, 8, 8), "embedding": ref.gaussian(5, 8)}
     grads = {path: jnp.asarray(x, dtype).at[1].set(0) for path, x in grads.items()}
     grads |= {"head": jnp.zeros((8, 5), dtype), "scale": jnp.zeros(8, dtype)}
-    link = mup.scale_by_msign(layout=STACKED)
-    signs, _ = link.update(grads, link.init(grads))
+    part = mup.scale_by_msign(layout=STACKED)
+    signs, _ = part.update(grads, part.init(grads))
     for path, sign in signs.items():
         assert sign.dtype == dtype
         np.testing.assert_array_equal(sign != 0, grads[path] != 0)

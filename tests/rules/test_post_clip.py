@@ -11,14 +11,14 @@ SHAPE = (64, 64)
 
 
 def test_bound_holds_under_a_constant_outward_step(ns_dtype):
-    link = mup.spectral_post_clip(
+    part = mup.spectral_post_clip(
         1.0, ns_dtype=ns_dtype, layout={"*": mup.Rule(in_axes=1, out_axes=2)}
     )
     lengths = np.array([1e-4, 1e-3, 1e-2, 0.1, 0.3])
     outward = [ref.msign(ref.gaussian(*SHAPE)), ref.with_spectrum(SHAPE, np.linspace(1, 0.9, 64))]
     push = np.concatenate([lengths[:, None, None] * x for x in outward]).astype(np.float32)
     weights = np.repeat(np.stack(outward), len(lengths), axis=0).astype(np.float32)
-    step, state = stepper(link), link.init(weights)
+    step, state = stepper(part), part.init(weights)
     for _ in range(200):
         weights, state = step(weights, state, push)
         assert ref.norm(weights).max() <= 1.005
@@ -28,10 +28,10 @@ def test_bound_holds_under_a_constant_outward_step(ns_dtype):
 def test_a_step_inside_the_bound_passes_unchanged(ns_dtype):
     update = 0.02 * ref.family(SHAPE, seed=1)
     weights = 0.96 * ref.family(SHAPE)
-    link = mup.spectral_post_clip(
+    part = mup.spectral_post_clip(
         1.0, ns_dtype=ns_dtype, layout={"*": mup.Rule(in_axes=1, out_axes=2)}
     )
-    np.testing.assert_array_equal(update_once(link, weights, update)[0], update)
+    np.testing.assert_array_equal(update_once(part, weights, update)[0], update)
 
 
 def test_only_the_top_of_the_spectrum_is_cut(ns_dtype):

@@ -17,8 +17,8 @@ def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(ns_dtype, real):
 
     @jax.jit
     def decay(rate):
-        link = mup.spectral_pre_decay(rate, 1.0, ns_dtype=ns_dtype, layout=STACKED)
-        return link.update(jnp.zeros_like(weights), link.init(weights), weights)[0]
+        part = mup.spectral_pre_decay(rate, 1.0, ns_dtype=ns_dtype, layout=STACKED)
+        return part.update(jnp.zeros_like(weights), part.init(weights), weights)[0]
 
     for rate in (1e-5, 1e-4, 1e-3, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1):
         before, after = ref.spectrum(weights), ref.spectrum(ref.f64(weights) + ref.f64(decay(rate)))
@@ -34,14 +34,14 @@ def test_bound_holds_under_a_constant_outward_step(ns_dtype):
 
     @jax.jit
     def run(rate):
-        link = mup.spectral_pre_decay(rate, 1.0, ns_dtype=ns_dtype, layout=STACKED)
+        part = mup.spectral_pre_decay(rate, 1.0, ns_dtype=ns_dtype, layout=STACKED)
 
         def step(carry, _):
             weights, state = carry
-            updates, state = link.update(rate * outward, state, weights)
+            updates, state = part.update(rate * outward, state, weights)
             return (weights + updates, state), weights
 
-        return jax.lax.scan(step, (outward, link.init(outward)), length=1000)[1]
+        return jax.lax.scan(step, (outward, part.init(outward)), length=1000)[1]
 
     # The weights start on the bound, so any shortfall of the decay adds up from the first step.
     for rate in (1e-4, 3e-3, 0.1):
@@ -105,9 +105,9 @@ def test_the_bound_follows_a_decay_that_warms_up(inject):
     """A step of one unit balances a decay of λ at 1 / λ units, which is 2,000 at first."""
     decay = optax.linear_schedule(5e-4, 0.5, 10)
     make = optax.inject_hyperparams(mup.spectral_pre_decay) if inject else mup.spectral_pre_decay
-    link, eye = make(0.1, decay), np.eye(4, dtype=np.float32)
+    part, eye = make(0.1, decay), np.eye(4, dtype=np.float32)
     params = {"inside": eye, "outside": 5 * eye, "scale": eye[0]}
-    step, state = stepper(link), link.init(params)
+    step, state = stepper(part), part.init(params)
     outward = {path: 0.1 * np.sign(x) for path, x in params.items()}
     for count in range(30):
         before = {path: np.abs(x).max() for path, x in params.items()}

@@ -33,12 +33,12 @@ def matrices(draw):
 def trajectory(rule, ns_dtype, weight, gradients, rate, radius):
     descend, given = optax.scale_by_learning_rate(rate), {"ns_dtype": ns_dtype}
     sign = mup.scale_by_msign(**given)
-    links = {
+    parts = {
         "clip": (sign, descend, mup.spectral_post_clip(radius, **given)),
         "decay": (sign, descend, mup.spectral_pre_decay(rate, 1 / radius, **given)),
         "sphere": (descend, mup.spectral_sphere_retract(rate, radius, **given)),
     }
-    tx = optax.chain(*links[rule])
+    tx = optax.chain(*parts[rule])
 
     def step(carry, gradient):
         weight, state = carry

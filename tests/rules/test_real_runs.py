@@ -48,14 +48,14 @@ def test_without_a_constraint_the_bound_is_exceeded_twofold(task):
 
 
 def test_post_clip(task, ns_dtype):
-    link = mup.spectral_post_clip(RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
-    worst = worst_ratios(task, link, ns_dtype=ns_dtype)
+    part = mup.spectral_post_clip(RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
+    worst = worst_ratios(task, part, ns_dtype=ns_dtype)
     assert max(worst.values()) <= 1.005
 
 
 def test_pre_decay(task, ns_dtype):
-    link = mup.spectral_pre_decay(RATE, 1 / RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
-    worst = worst_ratios(task, link, ns_dtype=ns_dtype)
+    part = mup.spectral_pre_decay(RATE, 1 / RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
+    worst = worst_ratios(task, part, ns_dtype=ns_dtype)
     # The head starts above this bound, and the decay promises only that it does not grow.
     start = ref.role_norm("head/kernel", by_path(task.params())["head/kernel"])
     assert worst.pop("head/kernel") <= 1.02 * start
@@ -63,11 +63,11 @@ def test_pre_decay(task, ns_dtype):
 
 
 def test_top_1_does_not_keep_the_bound(task):
-    link = mup.spectral_post_clip(RADIUS, method="top_k", layout=LAYOUT)
-    assert max(hidden(worst_ratios(task, link))) > 1.1
+    part = mup.spectral_post_clip(RADIUS, method="top_k", layout=LAYOUT)
+    assert max(hidden(worst_ratios(task, part))) > 1.1
 
 
-def test_all_four_links_in_one_chain(task):
+def test_all_four_rules_in_one_chain(task):
     worst = worst_ratios(
         task,
         mup.spectral_pre_decay(RATE, 0.25, layout=LAYOUT),

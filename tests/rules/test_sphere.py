@@ -17,7 +17,7 @@ SOLVERS = ["subspace", "bisection"]
 
 
 def directions(weights, momenta, solver, ns_steps=5, ns_dtype=None):
-    """The solver's tall directions, with the vectors that the link's `init` stores."""
+    """The solver's tall directions, with the vectors that the sphere's `init` stores."""
     if weights.shape[1] < weights.shape[2]:
         weights, momenta = weights.mT, momenta.mT
     layout = {"*": mup.Rule(in_axes=1, out_axes=2)}
@@ -97,8 +97,8 @@ def test_subspace_solver_descends_as_the_float64_solution(shape):
 @pytest.mark.usefixtures("exact_products")
 def test_one_step_follows_the_equations(solver, shape):
     weight, gradient, u, v = gapped_problem(shape)
-    link = mup.spectral_sphere_retract(0.1, 1.5, solver=solver, ns_steps=10)
-    new, state = step_once(optax.chain(optax.scale_by_learning_rate(0.1), link), weight, gradient)
+    part = mup.spectral_sphere_retract(0.1, 1.5, solver=solver, ns_steps=10)
+    new, state = step_once(optax.chain(optax.scale_by_learning_rate(0.1), part), weight, gradient)
 
     direction, multiplier = ref.tangent_direction(gradient, u, v)
     moved = weight - 0.1 * ref.unit(weight) * direction
@@ -114,17 +114,17 @@ def test_one_step_follows_the_equations(solver, shape):
 @pytest.mark.usefixtures("exact_products")
 def test_muon_sphere_is_a_plain_step_and_a_rescaling():
     weight, update = ref.gaussian(24, 40) / 6, ref.gaussian(24, 40, seed=1)
-    link = mup.spectral_sphere_retract(0.1, 1.5, solver="none", ns_steps=10)
+    part = mup.spectral_sphere_retract(0.1, 1.5, solver="none", ns_steps=10)
     moved = weight + 0.1 * ref.unit(weight) * ref.msign(update)
     expected = moved * 1.5 * ref.unit(weight) / ref.norm(moved)
-    assert ref.distance(step_once(link, weight, update)[0], expected) < 1e-4
+    assert ref.distance(step_once(part, weight, update)[0], expected) < 1e-4
 
 
 @pytest.mark.usefixtures("exact_products")
 def test_only_the_direction_of_the_input_matters():
     weight, update = ref.gaussian(24, 40) / 6, ref.gaussian(24, 40, seed=1)
-    link = mup.spectral_sphere_retract(0.1)
-    step, state = stepper(link), link.init(weight)
+    part = mup.spectral_sphere_retract(0.1)
+    step, state = stepper(part), part.init(weight)
     small, large = (step(weight, state, size * update)[0] for size in (1e-20, 1e20))
     np.testing.assert_allclose(small, large, atol=1e-5)
 
@@ -149,8 +149,8 @@ def test_other_roles_take_their_own_step_and_are_never_scaled_up():
     ids=str,
 )
 def test_a_real_run_stays_on_the_sphere(task, how):
-    link = mup.spectral_sphere_retract(0.05, 2.0, **how)
-    tx = optax.chain(optax.trace(0.9, nesterov=True), optax.scale_by_learning_rate(0.05), link)
+    part = mup.spectral_sphere_retract(0.05, 2.0, **how)
+    tx = optax.chain(optax.trace(0.9, nesterov=True), optax.scale_by_learning_rate(0.05), part)
     losses = []
     for loss, _, params, state in task.run(tx, 120, radius=2.0):
         losses.append(loss)

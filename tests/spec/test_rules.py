@@ -74,7 +74,7 @@ STEPS = {"plain": 1, "scaled": 3, "wide": 1, "fast": 5, "free": 1}
         optax.chain(optax.sgd(0.01), mup.spectral_sphere_retract(0.01, layout=RULES)),
         mup.muon(0.01, constraint="post_clip", layout=RULES),
     ],
-    ids=["sso", "sphere link", "post clip"],
+    ids=["sso", "sphere", "post clip"],
 )
 def test_rules_set_steps_and_radii(tx):
     gapped = ref.with_spectrum((16, 16), ref.spectra(16)["gapped"])

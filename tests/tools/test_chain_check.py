@@ -52,9 +52,9 @@ def test_a_right_chain_passes(name):
 
 @pytest.mark.parametrize("name", BAD)
 def test_a_mistake_is_named(name):
-    message, links = BAD[name]
+    message, parts = BAD[name]
     with pytest.raises(ValueError, match=message):
-        mup.check_chain(optax.chain(*links), PARAMS)
+        mup.check_chain(optax.chain(*parts), PARAMS)
 
 
 def test_it_says_what_it_could_not_check():
