@@ -37,6 +37,8 @@ FREE_KEYS = (
 )
 SOURCE_KEYS = ("data", "tokens")
 ACTIVE_EXPERTS = 2
+# A file in every `out` folder, which holds the name of the command that writes there.
+OWNER_FILE = ".claimed"
 
 
 class Config(pydantic.BaseModel):

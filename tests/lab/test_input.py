@@ -87,7 +87,7 @@ def test_bad_data(refusal, content, message):
 
 def test_data_past_the_limit_is_refused_unread(refusal):
     with Path("d.txt").open("wb") as file:
-        file.truncate(data.MAX_BYTES + 1)
+        file.truncate(text.MAX_BYTES + 1)
     assert "the limit is 2 GiB" in refusal("--data", "d.txt")
 
 

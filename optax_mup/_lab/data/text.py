@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from optax_mup._lab.config import OWNER_FILE
 from optax_mup._lab.data.corpus import HELD_OUT_PARTS, Corpus
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train.folder import MARK
 
 MAX_BYTES = 2**31
 
@@ -16,9 +16,12 @@ MAX_BYTES = 2**31
 def _visible_files(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder):
-        # A run's own files would change the text under it, so that it could not resume.
+        # Skip run folders. Otherwise a run's own files would change its text, and it could not
+        # resume.
         folders[:] = [
-            name for name in folders if name[0] != "." and not Path(parent, name, MARK).exists()
+            name
+            for name in folders
+            if name[0] != "." and not Path(parent, name, OWNER_FILE).exists()
         ]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(filter(Path.is_file, files))

@@ -7,15 +7,17 @@ import jax
 from flax import nnx
 
 import optax_mup as mup
-from optax_mup._coord.check import MAX_STEPS
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments.experiment import Experiment
 from optax_mup._lab.experiments.plan import Variant
 from optax_mup._lab.train import folder, learner, rules
+from optax_mup._lab.train.log import FolderLog
 from optax_mup._lab.train.resume import require_unchanged
 
 _STEPS = 5
+# The most batches that `mup.coord_check` takes.
+_MAX_STEPS = 1000
 
 
 class _Measured(dict[int, Any]):
@@ -34,7 +36,7 @@ class _Measured(dict[int, Any]):
     def __setitem__(self, width: int, layers: Any) -> None:
         super().__setitem__(width, layers)
         config = self._configs[width].model_copy(update={"out": str(self._path(width))})
-        run = folder.RunFolder(config, self._checksum, resume=True)
+        run = FolderLog(config, self._checksum, resume=True)
         run.report(status="finished", layers=layers)
         run.close()
         self._experiment.count(f"width {width}: measured")
@@ -45,8 +47,8 @@ def check(variant: Variant, steps: int | None, out: Path) -> None:
     steps = steps or _STEPS
     if len(widths) < 2:
         raise UserError("a slope needs two or more `widths`. Add one.")
-    if steps > MAX_STEPS:
-        raise UserError(f"`--steps` is {steps}, and the limit is {MAX_STEPS}. A few are enough.")
+    if steps > _MAX_STEPS:
+        raise UserError(f"`--steps` is {steps}, and the limit is {_MAX_STEPS}. A few are enough.")
     # A schedule would spend these few steps on its warm-up.
     configs = {w: variant.at(width=w, steps=steps, warmup=0, cooldown=0) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]

@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 from optax_mup._lab import terminal
 from optax_mup._lab.config import Config
 from optax_mup._lab.data.corpus import Corpus
+from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import Diverged
 from optax_mup._lab.experiments.plan import Variant
 from optax_mup._lab.train import folder, loop, placement
-from optax_mup._lab.train import run as train
 from optax_mup._lab.train.folder import Record
+from optax_mup._lab.train.log import FolderLog
 from optax_mup._lab.train.resume import require_unchanged
 
 _ENDED = ("finished", "diverged")
@@ -37,7 +38,7 @@ class Experiment:
     def corpus(self, config: Config) -> Corpus:
         key = (config.data, config.tokens, config.vocabulary, config.context)
         if key not in self._corpora:
-            self._corpora[key] = train.load_corpus(config)
+            self._corpora[key] = load_corpus(config)
         return self._corpora[key]
 
     def _place(self, variant: Variant, changes: dict[str, Any]) -> tuple[Path, Config]:
@@ -67,7 +68,7 @@ class Experiment:
     def _train(self, config: Config) -> None:
         corpus = self.corpus(config)
         task = self.bars.add_task("steps", total=config.steps)
-        log = folder.RunFolder(config, corpus.checksum, resume=True)
+        log = FolderLog(config, corpus.checksum, resume=True)
         with contextlib.suppress(Diverged):
             mesh = placement.make_mesh(config)
             loop.run(config, corpus, mesh, log, lambda i, _: self.bars.update(task, completed=i))

@@ -1,7 +1,6 @@
 """A run's folder. Later releases must open what this writes, so its format is numbered."""
 
 import contextlib
-import importlib.metadata
 import itertools
 import json
 import math
@@ -10,16 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
-import tomli_w
 
-from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
+from optax_mup._lab.config import LAUNCH_KEYS, OWNER_FILE, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import plots
 
 FORMAT = 1
-# Names the command that a folder belongs to.
-MARK = ".claimed"
 Record = dict[str, Any]
 
 
@@ -80,7 +74,7 @@ def read_records(path: Path) -> list[Record]:
 
 
 def _take(path: Path, resume: bool, command: str) -> bool:
-    mark = path / MARK
+    mark = path / OWNER_FILE
     if resume and (mark.exists() or read_run(path)):
         # A kill can leave the mark empty.
         owner = (mark.read_text(encoding="utf-8") or command) if mark.exists() else "train"
@@ -127,58 +121,3 @@ def claim(
     raise UserError(
         f"{config.out} already exists and is never overwritten. Give another `--out`{hint}."
     )
-
-
-class Log:
-    """A run's records in memory, which is all that the processes after the first keep."""
-
-    def __init__(self) -> None:
-        self.path = Path()
-        self.records: list[Record] = []
-
-    def rewind(self, step: int) -> None:
-        """Takes up the records that were made by `step`."""
-        self.records = [r for r in read_records(self.path) if r["step"] <= step] if step else []
-
-    def append(self, record: Record) -> None:
-        self.records.append(record)
-
-    def report(self, **outcome: Any) -> None:
-        """Draws the records so far, and notes how the run stands."""
-
-    def close(self) -> None:
-        """Lets go of the folder."""
-
-
-class RunFolder(Log):
-    def __init__(self, config: Config, checksum: int, resume: bool) -> None:
-        super().__init__()
-        self.path, self._lock = claim(config, resume)
-        self._title, values = config.rule, resolved(config)
-        self._run = {
-            "format": FORMAT,
-            "versions": {n: importlib.metadata.version(n) for n in ("optax-mup", "jax", "flax")},
-            "device": jax.devices()[0].device_kind,
-            # `config.toml` is there to be edited and run again, so a resume is checked by these.
-            "settings": values,
-            "checksum": checksum,
-        }
-        write(self.path / "config.toml", tomli_w.dumps(values))
-        self.report(status="running")
-
-    def rewind(self, step: int) -> None:
-        super().rewind(step)
-        write(self.path / "metrics.jsonl", "".join(map(to_json, self.records)))
-
-    def append(self, record: Record) -> None:
-        super().append(record)
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(to_json(record))
-
-    def report(self, **outcome: Any) -> None:
-        if self.records:
-            plots.plot_run(self.records, self._title, self.path / "plot.png")
-        write(self.path / "run.json", to_json(self._run | outcome, indent=2))
-
-    def close(self) -> None:
-        self._lock.release()

@@ -13,8 +13,9 @@ from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import Diverged
 from optax_mup._lab.train import rules
 from optax_mup._lab.train.checkpoints import Checkpoints
-from optax_mup._lab.train.folder import Log, Record
+from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.learner import Learner
+from optax_mup._lab.train.log import Log
 
 # It is told of each step, with the record if one was made.
 Watcher = Callable[[int, Record | None], None]

@@ -4,12 +4,10 @@ from typing import Any
 
 import jax
 
-from optax_mup._layout.trees import path_of
-
 
 def _name(keys: tuple[Any, ...]) -> str:
     """It does not depend on how a version of Flax boxes its arrays."""
-    return path_of(keys).removesuffix("/value")
+    return jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value")
 
 
 def by_path(tree: Any) -> dict[str, Any]:

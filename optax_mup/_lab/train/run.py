@@ -6,22 +6,13 @@ from rich.console import Console
 
 from optax_mup._lab import terminal
 from optax_mup._lab.config import Config
-from optax_mup._lab.data import text as data
-from optax_mup._lab.data import token_files
 from optax_mup._lab.data.corpus import Corpus
+from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.train import cluster, folder, loop, placement, rules
-from optax_mup._lab.train.folder import Log, Record, RunFolder
+from optax_mup._lab.train.folder import Record
+from optax_mup._lab.train.log import FolderLog, Log
 from optax_mup._lab.train.resume import require_unchanged
-
-
-def load_corpus(config: Config) -> Corpus:
-    if config.tokens is None:
-        return data.load(config.data, config.context)
-    corpus = token_files.load(config.tokens, config.vocabulary, config.context)
-    # A `vocabulary` that is too small mostly shows here, before anything is written or compiled.
-    corpus.validation(config.batch_size, config.context)
-    return corpus
 
 
 def _token(config: Config) -> str:
@@ -62,7 +53,7 @@ def train(config: Config, resume: bool = False) -> None:
             _conclude(console, config, before, path)
         return
     with cluster.together():
-        log = RunFolder(config, corpus.checksum, resume) if cluster.leads() else Log()
+        log = FolderLog(config, corpus.checksum, resume) if cluster.leads() else Log()
     log.path = Path(cluster.from_leader(str(log.path)))
     shared = cluster.all_see(log.path)
     with cluster.together():
