@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from optax_mup._lab.errors import UserError
 
-_TRAIN_EXTRA = ("flax", "pydantic", "tomli_w", "rich", "matplotlib", "orbax", "filelock")
+_TRAIN_EXTRA = ("flax", "pydantic", "tomli_w", "rich", "matplotlib", "orbax", "filelock", "tyro")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,16 +8,11 @@ from typing import Any, TypeVar
 
 import pydantic
 
+from optax_mup._lab.commands import COMMANDS, Train
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
-# The keys that only some commands have.
-_ELSEWHERE = {
-    **dict.fromkeys(("variants", "learning_rates", "seeds"), "`optax-mup sweep` and `compare`"),
-    "widths": "`optax-mup sweep` and `coord-check`",
-    "depths": "`optax-mup sweep`",
-}
 
 
 def suggest(key: str, known: Collection[str]) -> str:
@@ -50,8 +45,8 @@ def read(path: Path | None) -> dict[str, Any]:
 def check_keys(path: Path | None, values: Mapping[str, Any], known: Collection[str]) -> None:
     for key, value in values.items():
         if key not in known:
-            if key in _ELSEWHERE:
-                hint = f"It is for {_ELSEWHERE[key]}."
+            if owners := [name for name, other in COMMANDS.items() if key in other.file_keys()]:
+                hint = f"It is for `optax-mup {'` and `'.join(owners)}`."
             elif isinstance(value, dict) and "variants" in known:
                 hint = "The only sections are [variants.NAME]."
             else:
@@ -74,5 +69,5 @@ def validate(
 
 def load(path: Path | None, overrides: Mapping[str, Any]) -> Config:
     values = read(path)
-    check_keys(path, values, Config.model_fields)
+    check_keys(path, values, Train.file_keys())
     return validate(Config, path, values, overrides)

@@ -1,11 +1,13 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from optax_mup._lab import entry
+from optax_mup._lab.commands import COMMANDS, Sweep
 from optax_mup._lab.experiments import plan, sweep
 from optax_mup._lab.train import learner, loop
 
@@ -144,17 +146,17 @@ def test_refusals(command, monkeypatch, flags, content, message):
 def test_flags_override_variants_and_variants_the_file(tmp_path):
     path = tmp_path / "c.toml"
     path.write_text("seeds = [1, 2]\nwidths = [32, 64]\n[variants.a]\nseed = 5\n[variants.b]")
-    a, b = plan.load("compare", [path], {"width": 96}, list(plan.VARIED))
+    a, b = plan.load(Sweep, [path], {"width": 96})
     assert (a.grid.seeds, a.config.seed, b.grid.seeds) == (None, 5, [1, 2])
     assert (a.grid.widths, a.config.width) == (None, 96)
 
 
 def test_default_widths_follow_the_head_size():
-    (variant,) = plan.load("sweep", [], {"head_size": 48}, list(plan.VARIED))
+    (variant,) = plan.load(Sweep, [], {"head_size": 48})
     assert variant.grid.widths == [96, 192, 384]
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_each_experiment_loads_and_shows_its_command(path):
-    assert len(plan.load("compare", [path], {}, list(plan.VARIED))) > 1
-    assert f" configs/experiments/{path.name}" in path.read_text()
+    (name,) = re.findall(rf"optax-mup (\S+) configs/experiments/{path.name}", path.read_text())
+    assert len(plan.load(COMMANDS[name], [path], {})) > 1

@@ -239,8 +239,8 @@ def test_a_mistake_gets_one_line(parse, capsys, line, message):
 @pytest.mark.parametrize(
     ("line", "shown", "absent"),
     [
-        ("--help", "coord-check", "--steps"),
-        ("-h train", "coord-check", "--steps"),
+        ("--help", "coord-check", "--seeds"),
+        ("-h train", "coord-check", "--seeds"),
         ("train -h", "--resume", "--seeds"),
         ("train c.toml --steps x --help --out", "--resume", "--seeds"),
         ("sweep --help", "--depths", "--resume"),

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from optax_mup._lab.commands import Compare
 from optax_mup._lab.experiments.experiment import Experiment, Result
 from optax_mup._lab.experiments.plan import Variant
 from optax_mup._lab.train.folder import Record
@@ -140,13 +141,13 @@ def _figure(entries: Sequence[Entry]) -> Figure:
     return figure
 
 
-def _grid(variant: Variant) -> tuple[list[float], list[int]]:
+def _grid(variant: Variant[Compare]) -> tuple[list[float], list[int]]:
     config, grid = variant.config, variant.grid
     seeds = [config.seed] if "seed" in config.model_fields_set else list(range(_SEEDS))
     return grid.learning_rates or [config.learning_rate], grid.seeds or seeds
 
 
-def _entry(experiment: Experiment, variant: Variant) -> Entry:
+def _entry(experiment: Experiment, variant: Variant[Compare]) -> Entry:
     rates, (first, *others) = _grid(variant)
     tried = {rate: experiment.run(variant, learning_rate=rate, seed=first) for rate in rates}
     best = min(rates, key=lambda rate: tried[rate].loss)
@@ -155,13 +156,13 @@ def _entry(experiment: Experiment, variant: Variant) -> Entry:
     return Entry(variant.name, best, tuning, {first: tried[best]} | by_seed)
 
 
-def compare(variants: Sequence[Variant], out: Path) -> None:
+def compare(variants: Sequence[Variant[Compare]], out: Path) -> None:
     experiment = Experiment(out)
     for variant in variants:
         for rate, seed in itertools.product(*_grid(variant)):
             experiment.check(variant, learning_rate=rate, seed=seed)
     with experiment.running(
-        "compare", sum(len(rates + seeds) - 1 for rates, seeds in map(_grid, variants))
+        Compare.name, sum(len(rates + seeds) - 1 for rates, seeds in map(_grid, variants))
     ):
         entries = [_entry(experiment, variant) for variant in variants]
     results = [

@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 import optax_mup as mup
+from optax_mup._lab.commands import CoordCheck
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments.experiment import Experiment
@@ -42,7 +43,7 @@ class _Measured(dict[int, Any]):
         self._experiment.count(f"width {width}: measured")
 
 
-def check(variant: Variant, steps: int | None, out: Path) -> None:
+def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
     widths = variant.grid.widths or []
     steps = steps or _STEPS
     if len(widths) < 2:
@@ -62,7 +63,7 @@ def check(variant: Variant, steps: int | None, out: Path) -> None:
         return learner.loss_and_signals(rules.seen(config, model), tokens)[0]
 
     batches = [corpus.batch(config.seed, i, config.part_size, config.context) for i in range(steps)]
-    with experiment.running("coord-check", len(widths)):
+    with experiment.running(CoordCheck.name, len(widths)):
         for width in measured:
             experiment.count(f"width {width}: measured (done before)")
         tx = rules.optimizer(config)

@@ -41,11 +41,11 @@ class Experiment:
             self._corpora[key] = load_corpus(config)
         return self._corpora[key]
 
-    def _place(self, variant: Variant, changes: dict[str, Any]) -> tuple[Path, Config]:
+    def _place(self, variant: Variant[Any], changes: dict[str, Any]) -> tuple[Path, Config]:
         path = self.path / variant.slug / "_".join(f"{k}={v}" for k, v in changes.items())
         return path, variant.at(**changes, out=str(path))
 
-    def check(self, variant: Variant, **changes: Any) -> None:
+    def check(self, variant: Variant[Any], **changes: Any) -> None:
         """Refuses now what would otherwise fail after hours of other runs."""
         path, config = self._place(variant, changes)
         placement.make_mesh(config)
@@ -74,7 +74,7 @@ class Experiment:
             loop.run(config, corpus, mesh, log, lambda i, _: self.bars.update(task, completed=i))
         self.bars.remove_task(task)
 
-    def run(self, variant: Variant, **changes: Any) -> Result:
+    def run(self, variant: Variant[Any], **changes: Any) -> Result:
         path, config = self._place(variant, changes)
         skipped = folder.read_run(path).get("status") in _ENDED
         if not skipped:

@@ -11,6 +11,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from optax_mup._lab.commands import Sweep
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments.experiment import Experiment
 from optax_mup._lab.experiments.plan import Variant
@@ -49,7 +50,7 @@ def fit_optimum(rates: Sequence[float], losses: Sequence[float]) -> Optimum:
     return Optimum(math.exp(vertex), float(np.polyval(parabola, vertex)), True)
 
 
-def _grid(variant: Variant) -> tuple[str, list[int], list[float], list[int]]:
+def _grid(variant: Variant[Sweep]) -> tuple[str, list[int], list[float], list[int]]:
     config, grid = variant.config, variant.grid
     if grid.widths and grid.depths:
         raise UserError("a sweep varies `widths` or `depths`. Remove one.")
@@ -96,7 +97,7 @@ def _figure(groups: Sequence[Sequence[Curve]]) -> Figure:
     return figure
 
 
-def sweep(variants: Sequence[Variant], out: Path) -> None:
+def sweep(variants: Sequence[Variant[Sweep]], out: Path) -> None:
     experiment, grids = Experiment(out), [_grid(variant) for variant in variants]
 
     def point(axis: str, size: float, rate: float, seed: float) -> dict[str, Any]:
@@ -110,7 +111,7 @@ def sweep(variants: Sequence[Variant], out: Path) -> None:
     for variant, changes in runs:
         experiment.check(variant, **changes)
     groups = []
-    with experiment.running("sweep", len(runs)):
+    with experiment.running(Sweep.name, len(runs)):
         for variant, (axis, sizes, rates, seeds) in zip(variants, grids, strict=True):
             groups.append([])
             for size in sizes:

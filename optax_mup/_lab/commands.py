@@ -1,0 +1,139 @@
+"""The commands, and the keys that each takes besides the config's.
+
+The flags, the help, the keys that a TOML file may hold and the hints all come from these models.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import pydantic
+from pydantic import Field
+
+from optax_mup._lab.config import Config
+
+
+@dataclass(frozen=True)
+class Varies:
+    """Marks a list of values for one of the config's keys."""
+
+    key: str
+
+
+_T = TypeVar("_T")
+_Values = Annotated[list[_T], Field(min_length=1, max_length=100)] | None
+_LearningRates = Annotated[_Values[Annotated[float, Field(gt=0)]], Varies("learning_rate")]
+_Widths = Annotated[_Values[Annotated[int, Field(ge=2)]], Varies("width")]
+_Depths = Annotated[_Values[Annotated[int, Field(ge=1)]], Varies("layers")]
+_Seeds = Annotated[_Values[Annotated[int, Field(ge=0, lt=2**31)]], Varies("seed")]
+
+
+class Command(pydantic.BaseModel):
+    """A subclass's docstring is its help, and each of its fields is a flag."""
+
+    model_config = Config.model_config
+
+    name: ClassVar[str]
+    # Whether it takes one or more config files, instead of one or none.
+    many_files: ClassVar[bool] = False
+
+    @classmethod
+    def file_keys(cls) -> list[str]:
+        """The keys that its TOML files may hold."""
+        return [*Config.model_fields]
+
+
+class Train(Command):
+    """Train a muP transformer on text, with its weights bounded."""
+
+    name = "train"
+
+    resume: str | None = Field(
+        default=None,
+        description="go on with the run in FOLDER; without one, with any that is in --out",
+    )
+
+
+class Grid(Command):
+    """A command that makes a run for each value in its lists, which are keys of the file too."""
+
+    # Whether a file may hold [variants.NAME] sections.
+    has_variants: ClassVar[bool] = True
+
+    @classmethod
+    def file_keys(cls) -> list[str]:
+        return [*super().file_keys(), *cls.model_fields, *["variants"] * cls.has_variants]
+
+    @classmethod
+    def varied(cls) -> dict[str, str]:
+        """The config's key that each list varies."""
+        return {
+            key: mark.key
+            for key, field in cls.model_fields.items()
+            for mark in field.metadata
+            if isinstance(mark, Varies)
+        }
+
+    @classmethod
+    def default_heads(cls, given: Collection[str]) -> tuple[int, ...]:
+        """The default `widths` as numbers of heads, when the keys `given` are set."""
+        return ()
+
+    @pydantic.field_validator("*")
+    @classmethod
+    def _distinct(cls, values: list[Any] | None) -> list[Any] | None:
+        return values and sorted(set(values))
+
+
+class Sweep(Grid):
+    """Find the best learning rate at each width or depth."""
+
+    name = "sweep"
+
+    learning_rates: _LearningRates = Field(
+        default=None, description="to try (default: a quarter of learning_rate to 4 times it)"
+    )
+    widths: _Widths = Field(
+        default=None, description="to try (default: width if it is set, or else 2, 4 and 8 heads)"
+    )
+    depths: _Depths = Field(
+        default=None, description="numbers of layers to try, in place of widths"
+    )
+    seeds: _Seeds = Field(default=None, description="to average over (default: seed)")
+
+    @classmethod
+    def default_heads(cls, given: Collection[str]) -> tuple[int, ...]:
+        return () if "width" in given or "depths" in given else (2, 4, 8)
+
+
+class Compare(Grid):
+    """Train several configs with several seeds."""
+
+    name = "compare"
+    many_files = True
+
+    learning_rates: _LearningRates = Field(
+        default=None, description="of which the first seed picks the best (default: learning_rate)"
+    )
+    seeds: _Seeds = Field(
+        default=None, description="to train with (default: seed if it is set, or else 0, 1 and 2)"
+    )
+
+
+class CoordCheck(Grid):
+    """Check that no layer's activations, or their changes, depend on the width. It trains for 5
+    steps, unless the flag --steps says otherwise."""
+
+    name = "coord-check"
+    has_variants = False
+
+    widths: _Widths = Field(default=None, description="to compare (default: 2, 4, 8 and 16 heads)")
+
+    @classmethod
+    def default_heads(cls, given: Collection[str]) -> tuple[int, ...]:
+        return (2, 4, 8, 16)
+
+
+COMMANDS: dict[str, type[Command]] = {
+    command.name: command for command in (Train, Sweep, Compare, CoordCheck)
+}
