@@ -27,10 +27,7 @@ pytestmark = pytest.mark.xdist_group("experiments")
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
-
+def command(workspace, no_run_plots, capsys):
     def run(flags, status=0):
         assert entry.main(flags.split()) == status
         printed = capsys.readouterr()
@@ -129,6 +126,10 @@ def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeyp
         ("compare", "variants = [1]", "must be sections"),
         ("compare", "[a]", "The only sections are [variants.NAME]"),
         ("coord-check", "widths = [16]", "two or more"),
+        ("coord-check --steps 1001", "", "the limit is 1000"),
+        ("coord-check", "[variants.a]", "It is for `optax-mup sweep` and `compare`."),
+        ("compare", "depths = [1]", "It is for `optax-mup sweep`."),
+        ("train", "resume = true", "unknown key 'resume'"),
         ("train", "[variants.a]", "It is for `optax-mup sweep` and"),
         ("compare", "widths = [16]", "It is for `optax-mup sweep` and `coord-check`"),
         ("compare", "[variants.r0.5]", 'write [variants."r0.5"]'),

@@ -9,8 +9,7 @@ import pytest
 
 from optax_mup._lab import entry
 from optax_mup._lab.train import folder
-from tests.lab.test_resume import saved
-from tests.lab.test_train import metrics
+from tests.lab.helpers import metrics, saved
 
 
 @pytest.fixture(autouse=True)

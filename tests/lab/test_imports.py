@@ -1,6 +1,9 @@
 """Imports point one way, and reach the library only through its public API."""
 
 import ast
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,3 +34,13 @@ def test_imports_point_down(part):
                     assert depth(target) >= depth(part.stem), (file, name)
                 case ["optax_mup", target, *_]:
                     assert target == "_tables", (file, name)
+
+
+def test_the_installed_command_gives_help_without_the_slow_imports():
+    command = [Path(sys.executable).with_name("optax-mup"), "sweep", "--help"]
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "--learning-rates" in done.stdout
+    modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tyro" in modules
+    assert not modules & {"flax", "matplotlib", "orbax.checkpoint"}

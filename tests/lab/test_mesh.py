@@ -2,55 +2,40 @@ import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
 import pytest
 
 from optax_mup._lab import entry
-from tests.lab.test_train import TINY, metrics
+from tests.lab import processes
+from tests.lab.helpers import CHEAP, SSO, metrics
 
-RUN = f"train {TINY} --steps 10 --log-every 2 --data text.txt"
+pytestmark = pytest.mark.usefixtures("workspace", "no_run_plots")
 
 
 def in_two_processes(flags, second="", folders=(".", ".")):
     """Each has two CPU devices and a working folder. Returns the status and output of both."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    started = [
-        subprocess.Popen(
-            [
-                Path(sys.executable).with_name("optax-mup"),
-                *f"{RUN} {flags} {own} --coordinator {address} --processes 2".split(),
-            ],
-            cwd=folder,
-            env=os.environ | settings | {"JAX_COORDINATOR_BIND_ADDRESS": address},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for own, folder in zip(("--process-id 0", f"--process-id 1 {second}"), folders, strict=True)
-    ]
-    try:
-        printed = [process.communicate(timeout=240)[0] for process in started]
-    finally:
-        for process in started:
-            process.kill()
-    return [process.returncode for process in started], printed
-
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
+    flags += f" --coordinator {address} --processes 2"
+    how = {
+        "options": {"jax_num_cpu_devices": 2, "jax_platforms": "cpu"},
+        "environment": {"JAX_COORDINATOR_BIND_ADDRESS": address},
+    }
+    with (
+        processes.started(f"{flags} --process-id 0", "0.log", folders[0], **how) as one,
+        processes.started(f"{flags} --process-id 1 {second}", "1.log", folders[1], **how) as two,
+    ):
+        one.join(240)
+        two.join(30)
+    return [one.exitcode, two.exitcode], [Path(f"{i}.log").read_text() for i in range(2)]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
-def test_two_processes_train_as_one_does():
-    statuses, printed = in_two_processes("--mesh-fsdp -1 --mesh-tensor 2")
+@pytest.mark.xdist_group("sso_run")
+def test_two_processes_train_as_one_does(sso_run):
+    statuses, printed = in_two_processes(f"{SSO} --mesh-fsdp -1 --mesh-tensor 2")
     assert statuses == [0, 0], printed
     assert "Mesh: data 1, fsdp 2, tensor 2" in printed[0]
     assert "validation loss" not in printed[1]
@@ -66,10 +51,9 @@ def test_two_processes_train_as_one_does():
         == 0
     )
     assert json.loads(run.read_text())["validation_loss"] == finished["validation_loss"]
-    assert os.listdir("runs/sso-1/checkpoints") == ["10"]
+    assert os.listdir("runs/sso-1/checkpoints") == ["40"]
 
-    assert entry.main(RUN.split()) == 0
-    for two, one in zip(metrics("runs/sso-1"), metrics("runs/sso-2"), strict=True):
+    for two, one in zip(metrics("runs/sso-1"), metrics(sso_run.folder), strict=True):
         for key in ("loss", "validation_loss", "worst_ratio"):
             assert two[key] == pytest.approx(one[key], rel=1e-3) if key in one else key not in two
 
@@ -78,7 +62,7 @@ def test_two_processes_train_as_one_does():
 def test_processes_that_share_no_disk_train_without_checkpoints():
     Path("other/run").mkdir(parents=True)
     shutil.copy("text.txt", "other")
-    flags = "--mesh-data -1 --rule optax_adamw --learning-rate 0.01 --out run"
+    flags = f"{CHEAP} --mesh-data -1 --out run"
     statuses, printed = in_two_processes(flags, folders=(".", "other"))
     assert statuses == [0, 0], printed
     assert "No checkpoints" in printed[0]
@@ -95,7 +79,7 @@ def test_processes_that_share_no_disk_train_without_checkpoints():
     ],
 )
 def test_bad_input_on_one_process_stops_both(second, messages):
-    statuses, printed = in_two_processes("--mesh-data -1", second)
+    statuses, printed = in_two_processes(f"{CHEAP} --mesh-data -1", second)
     assert statuses == [1, 1]
     assert all(message in text for message, text in zip(messages, printed, strict=True)), printed
     assert not Path("runs").exists()
@@ -113,14 +97,14 @@ def test_bad_input_on_one_process_stops_both(second, messages):
     ],
 )
 def test_a_launch_that_cannot_work(flags, message, capsys):
-    assert entry.main(f"{RUN} {flags}".split()) == 1
+    assert entry.main(f"{CHEAP} {flags}".split()) == 1
     assert message in capsys.readouterr().err
     assert not Path("runs").exists()
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_a_mesh_that_does_not_divide_the_model(capsys):
-    assert entry.main(f"{RUN} --mesh-tensor 4".split()) == 1
+    assert entry.main(f"{CHEAP} --mesh-tensor 4".split()) == 1
     assert "heads (2) must be a multiple of `mesh_tensor` (4)" in capsys.readouterr().err
 
 
@@ -129,5 +113,5 @@ def test_distributed_outside_a_cluster(monkeypatch, capsys):
         raise ValueError("coordinator_address should be defined.")
 
     monkeypatch.setattr(jax.distributed, "initialize", finds_none)
-    assert entry.main(f"{RUN} --distributed".split()) == 1
+    assert entry.main(f"{CHEAP} --distributed".split()) == 1
     assert "`--distributed false`" in capsys.readouterr().err

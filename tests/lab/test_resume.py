@@ -1,40 +1,29 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 from optax_mup._lab import entry, settings
 from optax_mup._lab.train import checkpoints, folder, learner
-from tests.lab.test_train import TINY, metrics
+from tests.lab import processes
+from tests.lab.helpers import CHEAP, SSO, metrics, saved
 
 # The seconds that a record holds differ from run to run.
 KEPT = ("step", "loss", "validation_loss", "norms")
-RUN = f"train {TINY} --steps 40 --checkpoint-every 4 --data text.txt"
 
-pytestmark = pytest.mark.xdist_group("resume")
-
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
+pytestmark = [
+    pytest.mark.xdist_group("sso_run"),
+    pytest.mark.usefixtures("workspace", "no_run_plots"),
+]
 
 
 def main(flags):
     return entry.main(flags.split())
-
-
-def saved(run):
-    (step,) = Path(run, "checkpoints").iterdir()
-    return ocp.StandardCheckpointer().restore(step.absolute() / "default")
 
 
 def assert_same_run(one, other):
@@ -56,35 +45,31 @@ def interrupt(monkeypatch, flags, steps):
         assert main(flags) == 130
 
 
-@pytest.mark.timeout(600)
-def test_a_run_that_is_killed_three_times_ends_as_an_unbroken_one(tmp_path):
-    command = [Path(sys.executable).with_name("optax-mup"), *f"{RUN} --out a --resume".split()]
-    compiled = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
-    env = os.environ | compiled | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+def test_a_run_that_is_killed_three_times_ends_as_an_unbroken_one():
+    flags = f"{CHEAP} --checkpoint-every 2"
+    # This run comes first, so that the others find its programs in the compilation cache.
+    assert main(f"{flags} --out b") == 0
     # While it starts, while it writes a checkpoint, and while it deletes the one before.
-    for sign in ("config.toml", "checkpoints/[12]?.*", "checkpoints/3?"):
-        with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
-            while not any(Path("a").glob(sign)) and process.poll() is None:
+    for sign in ("config.toml", "checkpoints/[46].*", "checkpoints/8"):
+        with processes.started(f"{flags} --out a --resume", os.devnull) as process:
+            while not any(Path("a").glob(sign)) and process.is_alive():
                 time.sleep(0.001)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
+        assert process.exitcode == -signal.SIGKILL
     with Path("a/metrics.jsonl").open("a") as file:
         file.write('{"step": 2')
     assert main("train --resume a") == 0
-    assert main(f"{RUN} --out b") == 0
     assert_same_run("a", "b")
     assert saved("a")["params"]["blocks/0/mlp/up/kernel"].shape == (16, 64)
 
 
-def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(monkeypatch, capsys):
-    interrupt(monkeypatch, f"{RUN} --out a", 10)
+def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(sso_run, monkeypatch, capsys):
+    interrupt(monkeypatch, f"{SSO} --out a", 25)
     assert folder.read_run(Path("a"))["status"] == "interrupted"
-    assert main(f"{RUN} --out whole") == 0
     os.rename("a", "b")
     os.rename("text.txt", "moved.txt")
     assert main("train --resume b --data moved.txt") == 0
-    assert "Resumed after step 8" in capsys.readouterr().out
-    assert_same_run("b", "whole")
+    assert "Resumed after step 20" in capsys.readouterr().out
+    assert_same_run("b", sso_run.folder)
 
     monkeypatch.delattr(learner.Learner, "step")
     assert main("train --resume b") == 0
@@ -92,7 +77,7 @@ def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(monkeypatch
 
 
 def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
-    interrupt(monkeypatch, f"{RUN} --out a", 5)
+    interrupt(monkeypatch, f"{SSO} --out a", 21)
     config, run = Path("a/config.toml").read_text(), Path("a/run.json").read_text()
     Path("other.txt").write_text("another text altogether\n" * 50)
     Path("edited.toml").write_text(config.replace("steps = 40", "steps = 80"))
@@ -114,7 +99,7 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
         "train --resume absent": "holds no run",
         "train --resume": "needs a run",
         "train --resume --out mine": "never overwritten",
-        f"{RUN} --out a": "add `--resume`",
+        f"{SSO} --out a": "add `--resume`",
     }.items():
         assert message in refusal(flags)
     _, lock = folder.claim(settings.load(None, {"out": "a"}), resume=True)
@@ -123,10 +108,10 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
     assert (Path("a/config.toml").read_text(), Path("a/run.json").read_text()) == (config, run)
     assert os.listdir("mine") == ["config.toml"]
 
-    for file in Path("a/checkpoints/4").rglob("manifest.ocdbt"):
+    for file in Path("a/checkpoints/20").rglob("manifest.ocdbt"):
         file.write_bytes(b"")
     assert "cannot read the checkpoint" in refusal("train --resume a")
-    assert metrics("a")[-1]["step"] == 4
+    assert metrics("a")[-1]["step"] == 20
     Path("a/run.json").write_text(json.dumps({"format": folder.FORMAT + 1}))
     assert "Upgrade optax-mup" in refusal("train --resume a")
 

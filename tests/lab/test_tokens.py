@@ -5,7 +5,7 @@ import pytest
 
 from optax_mup._lab import entry
 from optax_mup._lab.data import token_files
-from tests.lab.test_train import TINY, metrics
+from tests.lab.helpers import TINY, metrics
 
 
 @pytest.fixture(autouse=True)
