@@ -27,10 +27,10 @@ RuleName = Literal[
 
 _LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
 _TOP_K = ("top_k", "top_1_repeated")
-# These say where one launch runs, and nothing of what it computes.
+# Keys that say where a run is launched. They do not affect what it computes.
 LAUNCH_KEYS = ("out", "coordinator", "processes", "process_id")
-# These change a run only by rounding or not at all, so it can resume with others.
-FREE_KEYS = (
+# Keys that may differ when a run resumes, since they change it at most by rounding.
+CHANGEABLE_KEYS = (
     *LAUNCH_KEYS,
     *("distributed", "mesh_data", "mesh_fsdp", "mesh_tensor"),
     *("accumulation_steps", "checkpoint_every", "log_every"),
@@ -159,7 +159,7 @@ class Config(pydantic.BaseModel):
         """Whether the rule is Optax's own, on Flax's own initialisation."""
         return self.rule.startswith("optax_")
 
-    def idle_keys(self) -> set[str]:
+    def unused_keys(self) -> set[str]:
         """The keys that this rule and method do not read."""
         shrinks = self.rule in ("post_clip", "pre_decay")
         read = {
@@ -200,8 +200,8 @@ class Config(pydantic.BaseModel):
                 f"under {self.rule}, a `learning_rate` ({self.learning_rate:g}) of at least the "
                 f"`radius` ({self.radius:g}) erases the weights at every step. Lower it."
             )
-        for key in sorted(self.idle_keys() & self.model_fields_set):
-            method = f" with the method {self.method}" if "method" not in self.idle_keys() else ""
+        for key in sorted(self.unused_keys() & self.model_fields_set):
+            method = f" with the method {self.method}" if "method" not in self.unused_keys() else ""
             raise UserError(f"`{key}` has no effect on the rule {self.rule}{method}. Remove it.")
         return self
 

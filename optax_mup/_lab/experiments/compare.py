@@ -108,7 +108,7 @@ def _dots(axes: Axes, entries: Sequence[Entry], key: str, title: str) -> None:
 
 
 def _lines(axes: Axes, entries: Sequence[Entry], read: Callable[[Record], Any], title: str) -> None:
-    """The first seed of each, since resumed runs need not have logged the same steps."""
+    """Plots each entry's first seed. Seeds are not averaged, as they may log different steps."""
     for i, entry in enumerate(entries):
         records = next(iter(entry.by_seed.values())).records
         steps, style = [r["step"] for r in records], ("-", "--", "-.")[i % 3]

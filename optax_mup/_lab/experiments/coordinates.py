@@ -21,7 +21,7 @@ _STEPS = 5
 _MAX_STEPS = 1000
 
 
-class _Measured(dict[int, Any]):
+class _SavedMeasurements(dict[int, Any]):
     """Keeps each width's measurements in a folder of its own, as soon as they are made."""
 
     def __init__(self, experiment: Experiment, configs: dict[int, Config], checksum: int) -> None:
@@ -54,7 +54,7 @@ def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
     configs = {w: variant.at(width=w, steps=steps, warmup=0, cooldown=0) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]
     corpus = experiment.corpus(config)
-    measured = _Measured(experiment, configs, corpus.checksum)
+    measured = _SavedMeasurements(experiment, configs, corpus.checksum)
 
     def build(width: int) -> Any:
         return nnx.merge(*learner.new_model(configs[width], corpus.vocabulary))

@@ -23,7 +23,7 @@ _RATE_FACTORS = (0.25, 0.5, 1, 2, 4)
 class Optimum(NamedTuple):
     learning_rate: float
     loss: float
-    # Whether it lies between rates that ran to the end, and so is more than the best of the grid.
+    # Whether it is the vertex of a parabola. Otherwise it is just the best run.
     fitted: bool
 
 
@@ -61,7 +61,7 @@ def _grid(variant: Variant[Sweep]) -> tuple[str, list[int], list[float], list[in
 
 
 def _table(curves: Sequence[Curve]) -> str:
-    """Of one variant."""
+    """The table of one variant."""
     first, rows = curves[0], []
     for curve in curves:
         rate, _, fitted = curve.optimum

@@ -11,7 +11,7 @@ from optax_mup._lab.train.paths import by_path
 
 
 class Checkpoints:
-    """Keeps the latest. Orbax names it only once it is whole, and only then deletes the last."""
+    """Keeps one checkpoint. Orbax deletes the old one only once the new one is complete."""
 
     def __init__(self, folder: Path) -> None:
         options = ocp.CheckpointManagerOptions(

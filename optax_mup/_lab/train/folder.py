@@ -31,15 +31,15 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def from_json(text: str) -> Any:
-    """With NaN for the numbers that `to_json` left out."""
+    """Reads `null` as NaN, which undoes `to_json`."""
     return json.loads(
         text, object_hook=lambda row: {k: math.nan if v is None else v for k, v in row.items()}
     )
 
 
 def resolved(config: Config) -> dict[str, Any]:
-    """Without the launch's keys, the folder can be moved and its config run again."""
-    values = config.model_dump(exclude={*LAUNCH_KEYS, *config.idle_keys()}, exclude_none=True)
+    """The settings to save. They omit the launch keys, so that the folder can be moved or rerun."""
+    values = config.model_dump(exclude={*LAUNCH_KEYS, *config.unused_keys()}, exclude_none=True)
     return values | {
         key: str(Path(values[key]).expanduser().absolute()) for key in SOURCE_KEYS if key in values
     }
@@ -64,7 +64,7 @@ def read_run(path: Path) -> Record:
 
 
 def read_records(path: Path) -> list[Record]:
-    """Of a run that has made at least one."""
+    """The records in `metrics.jsonl`, which must hold at least one."""
     file = path / "metrics.jsonl"
     with contextlib.suppress(OSError, ValueError):
         # What follows the last line end is a record that a kill cut short.
@@ -74,6 +74,7 @@ def read_records(path: Path) -> list[Record]:
 
 
 def _take(path: Path, resume: bool, command: str) -> bool:
+    """Marks the folder as the command's, and returns whether it may be used."""
     mark = path / OWNER_FILE
     if resume and (mark.exists() or read_run(path)):
         # A kill can leave the mark empty.
@@ -96,7 +97,7 @@ def _take(path: Path, resume: bool, command: str) -> bool:
 def claim(
     config: Config, resume: bool, command: str = "train"
 ) -> tuple[Path, filelock.BaseFileLock]:
-    """A folder that is empty, or with `resume` the command's own, and a lock against others."""
+    """Locks a folder for the run. It must be empty or, with `resume`, belong to `command`."""
     if config.out is None:
         names = (Path("runs", f"{config.rule}-{number}") for number in itertools.count(1))
     else:

@@ -16,9 +16,12 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.train import placement, rules
 from optax_mup._lab.train.model import Signals, Transformer
 
-# Compiling takes longer than a small run, so runs that differ only in these share their programs.
+# Compiling takes longer than a small run, so runs share compiled programs where they can. These
+# keys enter the step as traced values.
 _TRACED = ("learning_rate", "radius", "momentum")
+# The step does not read these.
 _UNREAD = ("seed", "out", "data", "tokens", "checkpoint_every", "log_every")
+# The first weights' program depends only on these.
 _DRAWN_BY = ("width", "layers", "head_size", "experts", "scan_layers", "split_heads")
 
 
@@ -83,7 +86,7 @@ def _step(
 
 
 def summarize(signals: Signals) -> dict[str, float]:
-    """From signals whose first axis is that of the batches."""
+    """The sizes of the activations, from signals that are stacked by batch."""
     mean_square, largest = np.mean(signals.mean_square, 0), np.max(signals.largest, 0)
     summary = {
         "activation_rms": np.sqrt(mean_square.mean()),

@@ -28,7 +28,7 @@ class Log:
         self.records: list[Record] = []
 
     def rewind(self, step: int) -> None:
-        """Takes up the records that were made by `step`."""
+        """Loads the saved records up to `step`, and drops any later ones."""
         self.records = [r for r in read_records(self.path) if r["step"] <= step] if step else []
 
     def append(self, record: Record) -> None:
@@ -38,7 +38,7 @@ class Log:
         """Draws the records so far, and notes how the run stands."""
 
     def close(self) -> None:
-        """Lets go of the folder."""
+        """Unlocks the folder."""
 
 
 class FolderLog(Log):
@@ -52,7 +52,7 @@ class FolderLog(Log):
             "format": FORMAT,
             "versions": {n: importlib.metadata.version(n) for n in ("optax-mup", "jax", "flax")},
             "device": jax.devices()[0].device_kind,
-            # `config.toml` is there to be edited and run again, so a resume is checked by these.
+            # A resume is checked against this copy, because users may edit `config.toml`.
             "settings": values,
             "checksum": checksum,
         }

@@ -17,7 +17,7 @@ from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.learner import Learner
 from optax_mup._lab.train.log import Log
 
-# It is told of each step, with the record if one was made.
+# Called after each step, with its number and its record if one was made.
 Watcher = Callable[[int, Record | None], None]
 
 _VALIDATIONS = 5
@@ -57,7 +57,8 @@ def _steps(
     for step in range(done + 1, config.steps + 1):
         losses.append(learner.step(corpus.batch(config.seed, step - 1, *shape)))
         saves = every and (step % every == 0 or step == config.steps)
-        # A saved step is logged too, so that a resumed run owes nothing to the steps before it.
+        # Log every saved step. A record averages the losses since the last one, and a resumed run
+        # would not have those from before its checkpoint.
         if not (step == 1 or step % config.log_every == 0 or step in validated or saves):
             watch(step, None)
             continue

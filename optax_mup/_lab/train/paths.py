@@ -6,12 +6,12 @@ import jax
 
 
 def _name(keys: tuple[Any, ...]) -> str:
-    """It does not depend on how a version of Flax boxes its arrays."""
+    """A path such as `blocks/0/mlp/up/kernel`, without the `value` that Flax's boxes add."""
     return jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value")
 
 
 def by_path(tree: Any) -> dict[str, Any]:
-    """In the tree's order."""
+    """The tree's arrays by path, in the tree's order."""
     return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 

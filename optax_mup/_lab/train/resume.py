@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optax_mup._lab import settings
-from optax_mup._lab.config import FREE_KEYS, SOURCE_KEYS, Config
+from optax_mup._lab.config import CHANGEABLE_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.train.folder import read_run, resolved
 
@@ -17,10 +17,10 @@ def _require_same(path: Path, given: Mapping[str, Any], checksum: int | None = N
     saved = run.get("settings") or settings.read(path / "config.toml")
     saved = {key: field.default for key, field in Config.model_fields.items()} | saved
     remedy = "Keep it as it was, or give another `--out`."
-    # With a checksum to go by, the corpus may have moved.
-    free = {*FREE_KEYS, *(SOURCE_KEYS if "checksum" in run or checksum is None else ())}
+    # The corpus may have moved, if a checksum can show that it is the same.
+    changeable = {*CHANGEABLE_KEYS, *(SOURCE_KEYS if "checksum" in run or checksum is None else ())}
     for key, value in given.items():
-        if key not in free and value != saved[key]:
+        if key not in changeable and value != saved[key]:
             raise UserError(
                 f"`{key}` is {value!r}, but the run in {path} has {saved[key]!r}. {remedy}"
             )
@@ -30,12 +30,12 @@ def _require_same(path: Path, given: Mapping[str, Any], checksum: int | None = N
 
 
 def require_unchanged(path: Path, config: Config, checksum: int) -> None:
-    given = config.model_dump(exclude=config.idle_keys()) | resolved(config)
+    given = config.model_dump(exclude=config.unused_keys()) | resolved(config)
     _require_same(path, given, checksum)
 
 
 def config_of(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config:
-    """Of the run in the folder `named`, or else in `out`, where one need not have started yet."""
+    """The config of the run in the folder `named`, or else in `out`, which may still be empty."""
     out = named or flags.get("out") or settings.load(file, flags).out
     if not out:
         raise UserError("`--resume` needs a run. Give it the folder, or set `--out`.")

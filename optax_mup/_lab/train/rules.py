@@ -14,7 +14,7 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.train.paths import module_of
 
 _HIDDEN = "blocks/*/kernel"
-# The library's own, so that the baselines differ from it in method and not in memory.
+# The same as the library's Adam, so that the baselines average over as many steps as it does.
 _ADAM_B2 = 0.95
 # In and out axes by module, counted from the end so that they hold for stacks too.
 _MUON_AXES = {
@@ -62,7 +62,8 @@ def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> lis
     rules, decay = layout(config), 1 / config.radius
     if config.others == "steepest":
         return [mup.spectral_pre_decay(rate, decay, layout=rules, **how)]
-    # Adam's steps have no bound for a decay to balance, so the leaves that take them are clipped.
+    # A decay bounds a weight only if its steps are bounded, and Adam's are not. So the hidden
+    # matrices are decayed, and the parameters that Adam updates are clipped.
     free, held = mup.Rule(constrained=False), mup.Rule(constrained=True)
     return [
         mup.spectral_pre_decay(rate, decay, layout=rules | {"*": free, _HIDDEN: held}, **how),
@@ -80,7 +81,7 @@ def optimizer(config: Config) -> optax.GradientTransformation:
     ns_dtype = None if config.ns_dtype == "auto" else config.ns_dtype
     common: dict[str, Any] = {"momentum": config.momentum, "others": config.others}
     common |= {"ns_dtype": ns_dtype, "layout": rules}
-    k = None if "k" in config.idle_keys() else config.k
+    k = None if "k" in config.unused_keys() else config.k
     how: dict[str, Any] = {"method": config.method, "k": k, "ns_dtype": ns_dtype}
     match config.rule:
         case "sso":
