@@ -16,8 +16,8 @@ TOKENS = np.random.default_rng(0).integers(32, size=(4, 9), dtype=np.int32)
 
 
 def built(**changes):
-    config = Config(**TINY | changes)
-    return nnx.jit(lambda: Transformer(config, 32, nnx.Rngs(0)))()
+    # Without `jit`, the draw of each shape is compiled once for all the models here.
+    return Transformer(Config(**TINY | changes), 32, nnx.Rngs(0))
 
 
 @jax.jit

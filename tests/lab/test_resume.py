@@ -108,6 +108,8 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
     assert (Path("a/config.toml").read_text(), Path("a/run.json").read_text()) == (config, run)
     assert os.listdir("mine") == ["config.toml"]
 
+    # Orbax reads the arrays concurrently, and closes its event loop as soon as one read fails. The
+    # reads that end after that may make pytest warn "Event loop is closed".
     for file in Path("a/checkpoints/20").rglob("manifest.ocdbt"):
         file.write_bytes(b"")
     assert "cannot read the checkpoint" in refusal("train --resume a")
