@@ -1,11 +1,13 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from optax_mup._lab import entry
+from optax_mup._lab.commands import COMMANDS, Sweep
 from optax_mup._lab.experiments import plan, sweep
 from optax_mup._lab.train import learner, loop
 
@@ -25,10 +27,7 @@ pytestmark = pytest.mark.xdist_group("experiments")
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
-
+def command(workspace, no_run_plots, capsys):
     def run(flags, status=0):
         assert entry.main(flags.split()) == status
         printed = capsys.readouterr()
@@ -127,6 +126,10 @@ def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeyp
         ("compare", "variants = [1]", "must be sections"),
         ("compare", "[a]", "The only sections are [variants.NAME]"),
         ("coord-check", "widths = [16]", "two or more"),
+        ("coord-check --steps 1001", "", "the limit is 1000"),
+        ("coord-check", "[variants.a]", "It is for `optax-mup sweep` and `compare`."),
+        ("compare", "depths = [1]", "It is for `optax-mup sweep`."),
+        ("train", "resume = true", "unknown key 'resume'"),
         ("train", "[variants.a]", "It is for `optax-mup sweep` and"),
         ("compare", "widths = [16]", "It is for `optax-mup sweep` and `coord-check`"),
         ("compare", "[variants.r0.5]", 'write [variants."r0.5"]'),
@@ -144,17 +147,17 @@ def test_refusals(command, monkeypatch, flags, content, message):
 def test_flags_override_variants_and_variants_the_file(tmp_path):
     path = tmp_path / "c.toml"
     path.write_text("seeds = [1, 2]\nwidths = [32, 64]\n[variants.a]\nseed = 5\n[variants.b]")
-    a, b = plan.load("compare", [path], {"width": 96}, list(plan.VARIED))
+    a, b = plan.load(Sweep, [path], {"width": 96})
     assert (a.grid.seeds, a.config.seed, b.grid.seeds) == (None, 5, [1, 2])
     assert (a.grid.widths, a.config.width) == (None, 96)
 
 
 def test_default_widths_follow_the_head_size():
-    (variant,) = plan.load("sweep", [], {"head_size": 48}, list(plan.VARIED))
+    (variant,) = plan.load(Sweep, [], {"head_size": 48})
     assert variant.grid.widths == [96, 192, 384]
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_each_experiment_loads_and_shows_its_command(path):
-    assert len(plan.load("compare", [path], {}, list(plan.VARIED))) > 1
-    assert f" configs/experiments/{path.name}" in path.read_text()
+    (name,) = re.findall(rf"optax-mup (\S+) configs/experiments/{path.name}", path.read_text())
+    assert len(plan.load(COMMANDS[name], [path], {})) > 1

@@ -7,18 +7,21 @@ import jax
 from flax import nnx
 
 import optax_mup as mup
+from optax_mup._lab.commands import CoordCheck
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments.experiment import Experiment
 from optax_mup._lab.experiments.plan import Variant
 from optax_mup._lab.train import folder, learner, rules
+from optax_mup._lab.train.log import FolderLog
 from optax_mup._lab.train.resume import require_unchanged
-from optax_mup._tools.coord.check import MAX_STEPS
 
 _STEPS = 5
+# The most batches that `mup.coord_check` takes.
+_MAX_STEPS = 1000
 
 
-class _Measured(dict[int, Any]):
+class _SavedMeasurements(dict[int, Any]):
     """Keeps each width's measurements in a folder of its own, as soon as they are made."""
 
     def __init__(self, experiment: Experiment, configs: dict[int, Config], checksum: int) -> None:
@@ -34,24 +37,24 @@ class _Measured(dict[int, Any]):
     def __setitem__(self, width: int, layers: Any) -> None:
         super().__setitem__(width, layers)
         config = self._configs[width].model_copy(update={"out": str(self._path(width))})
-        run = folder.RunFolder(config, self._checksum, resume=True)
+        run = FolderLog(config, self._checksum, resume=True)
         run.report(status="finished", layers=layers)
         run.close()
         self._experiment.count(f"width {width}: measured")
 
 
-def check(variant: Variant, steps: int | None, out: Path) -> None:
+def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
     widths = variant.grid.widths or []
     steps = steps or _STEPS
     if len(widths) < 2:
         raise UserError("a slope needs two or more `widths`. Add one.")
-    if steps > MAX_STEPS:
-        raise UserError(f"`--steps` is {steps}, and the limit is {MAX_STEPS}. A few are enough.")
+    if steps > _MAX_STEPS:
+        raise UserError(f"`--steps` is {steps}, and the limit is {_MAX_STEPS}. A few are enough.")
     # A schedule would spend these few steps on its warm-up.
     configs = {w: variant.at(width=w, steps=steps, warmup=0, cooldown=0) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]
     corpus = experiment.corpus(config)
-    measured = _Measured(experiment, configs, corpus.checksum)
+    measured = _SavedMeasurements(experiment, configs, corpus.checksum)
 
     def build(width: int) -> Any:
         return nnx.merge(*learner.new_model(configs[width], corpus.vocabulary))
@@ -60,7 +63,7 @@ def check(variant: Variant, steps: int | None, out: Path) -> None:
         return learner.loss_and_signals(rules.seen(config, model), tokens)[0]
 
     batches = [corpus.batch(config.seed, i, config.part_size, config.context) for i in range(steps)]
-    with experiment.running("coord-check", len(widths)):
+    with experiment.running(CoordCheck.name, len(widths)):
         for width in measured:
             experiment.count(f"width {width}: measured (done before)")
         tx = rules.optimizer(config)
