@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -26,14 +27,25 @@ def stepper(tx):
     return step
 
 
+def update_once(tx, params, grads):
+    """The update and the new state.
+
+    Outside `jit`, each of the engine's programs is compiled once and shared by all tests. Under a
+    `jit` of the test's own it would be compiled again, so that one is only traced.
+    """
+
+    def update(params, grads):
+        return tx.update(grads, tx.init(params), params)
+
+    found = update(params, grads)
+    chex.assert_trees_all_equal_shapes(found, jax.eval_shape(update, params, grads))
+    return found
+
+
 def step_once(tx, params, grads):
     """The new parameters and state."""
-    return jax.jit(lambda p, g: stepper(tx)(p, tx.init(p), g))(params, grads)
-
-
-def update_once(tx, params, grads):
-    """The update and the new state."""
-    return jax.jit(lambda p, g: tx.update(g, tx.init(p), p))(params, grads)
+    updates, state = update_once(tx, params, grads)
+    return optax.apply_updates(params, updates), state
 
 
 def step_each(tx, weights, grads):
@@ -65,7 +77,7 @@ class RealTask:
     def run(self, tx, steps, radius=1.0):
         """Yields the loss, the gradients, and the new parameters and state of each step."""
         params, step = self.params(radius), stepper(tx)
-        state = jax.jit(tx.init)(params)
+        state = tx.init(params)
         for i in range(steps):
             loss, grads = self.loss_and_grads(params, self.batch(i))
             params, state = step(params, state, grads)

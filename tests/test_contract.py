@@ -16,7 +16,7 @@ from flax.training.train_state import TrainState
 import optax_mup as mup
 from optax_mup._lab.train.paths import by_path
 from tests import references as ref
-from tests.helpers import stepper
+from tests.helpers import preconditioned, stepper
 
 
 def descending(*parts):
@@ -37,6 +37,9 @@ MAKERS = {
     "pre_decay": descending(lambda rate, radius: mup.spectral_pre_decay(rate, 1 / radius)),
     "sphere": descending(mup.spectral_sphere_retract),
     "renormalize": descending(lambda _, radius: mup.renormalize(radius)),
+    "per_matrix": lambda learning_rate: optax.chain(
+        mup.per_matrix(preconditioned(learning_rate)), optax.scale_by_learning_rate(learning_rate)
+    ),
     "muon": functools.partial(mup.muon, constraint="pre_decay", weight_decay=0.1),
     "sso": mup.sso,
     "muon_sphere": mup.muon_sphere,
@@ -53,7 +56,7 @@ GRADS = [
 
 
 def run(tx, params=PARAMS, grads=GRADS):
-    step, state = stepper(tx), jax.jit(tx.init)(params)
+    step, state = stepper(tx), tx.init(params)
     for gradient in grads:
         params, state = step(params, state, gradient)
     return params, state
@@ -139,7 +142,7 @@ def test_tree_map_params_finds_every_per_parameter_field(subject):
     marked = optax.tree_map_params(subject.tx, lambda _: "marked", subject.state)
     assert jax.tree.structure(marked) == jax.tree.structure(subject.state)
     for path, value in by_path(marked).items():
-        assert isinstance(value, str) == path.endswith(tuple(PARAMS)), path
+        assert isinstance(value, str) == bool(PARAMS.keys() & set(path.split("/"))), path
 
 
 @pytest.fixture

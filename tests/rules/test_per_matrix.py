@@ -128,7 +128,7 @@ def test_extra_arguments_arrive_and_an_eager_loop_traces_once():
 def test_hyperparameters_that_the_rule_closes_over_leak_no_tracer():
     tx = optax.inject_hyperparams(lambda rate: mup.per_matrix(optax.sgd(rate)))(0.5)
     with jax.checking_leaks():
-        steps, _ = update_once(tx, ref.gaussian(2, 3), ref.gaussian(2, 3))
+        steps, _ = jax.jit(lambda g: tx.update(g, tx.init(g)))(ref.gaussian(2, 3))
     np.testing.assert_array_equal(steps, -0.5 * ref.gaussian(2, 3))
 
 
