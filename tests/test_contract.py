@@ -1,4 +1,4 @@
-"""Every transformation and optimizer, crossed with everything that Optax and Flax users wrap around one."""
+"""Every transformation and optimizer, crossed with all that Optax and Flax users wrap around it."""
 
 import functools
 

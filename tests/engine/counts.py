@@ -6,4 +6,4 @@ from benchmarks import hlo
 def counts(compiled):
     found = hlo.count(compiled.as_text())
     flops = sum(found[precision] for precision in hlo.PEAK_FLOPS)
-    return {"flops": flops, "collectives": int(found["collectives"])}
+    return {"flops": flops, "collectives": int(found["collectives"]), "sent": found["sent"]}

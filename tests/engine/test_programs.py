@@ -1,6 +1,7 @@
 """What the compiled programs do on each device. Nothing here is run."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from tests.engine import models
 from tests.engine.counts import counts
 from tests.engine.models import KINDS, LAYOUTS, RULES
 
+# SVD, QR, eigh and Cholesky, as they lower for a GPU and for a TPU.
+DECOMPOSITIONS = re.compile(r"@(cusolver_\w+|Eigh|Qr)\(|stablehlo\.cholesky")
 eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
 
@@ -64,7 +67,15 @@ def test_every_rule_lowers_for_accelerators(kind):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert f"num_partitions = {256 if kind else 1} " in text
         assert "dot_general" in text
-        assert "lapack" not in text
+        assert not DECOMPOSITIONS.search(text)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize("how", [{"method": "svd"}, {"method": "top_k", "k": 2}], ids=str)
+def test_a_decomposition_would_be_seen(platform, how):
+    tx, weight = mup.spectral_post_clip(**how), jax.ShapeDtypeStruct((8, 6), np.float32)
+    traced = jax.jit(tx.update).trace(weight, jax.eval_shape(tx.init, weight), weight)
+    assert DECOMPOSITIONS.search(traced.lower(lowering_platforms=(platform,)).as_text())
 
 
 def test_temporary_memory_does_not_follow_the_depth(monkeypatch):

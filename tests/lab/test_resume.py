@@ -108,11 +108,14 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
     assert (Path("a/config.toml").read_text(), Path("a/run.json").read_text()) == (config, run)
     assert os.listdir("mine") == ["config.toml"]
 
-    # Orbax reads the arrays concurrently, and closes its event loop as soon as one read fails. The
-    # reads that end after that may make pytest warn "Event loop is closed".
     for file in Path("a/checkpoints/20").rglob("manifest.ocdbt"):
         file.write_bytes(b"")
-    assert "cannot read the checkpoint" in refusal("train --resume a")
+    # Orbax closes its event loop as soon as one read fails, and each read that ends later raises
+    # "Event loop is closed" in a thread. In a process of their own they cannot hit a later test.
+    with processes.started("train --resume a", "output.txt") as process:
+        process.join()
+    assert process.exitcode == 1
+    assert "optax-mup: cannot read the checkpoint" in Path("output.txt").read_text()
     assert metrics("a")[-1]["step"] == 20
     Path("a/run.json").write_text(json.dumps({"format": folder.FORMAT + 1}))
     assert "Upgrade optax-mup" in refusal("train --resume a")

@@ -1,12 +1,14 @@
 """Programs and checkpoints of the release keep working. `tests/spec` pins its readings."""
 
 import json
+import pickle
 
 import chex
 import jax
 import numpy as np
 import pytest
 
+import optax_mup as mup
 from optax_mup._lab.config import Config
 from tests import references as ref
 from tests.helpers import stepper
@@ -62,6 +64,16 @@ def test_a_saved_state_restores_and_gives_the_same_next_step(name):
             np.testing.assert_allclose(x, expected[path], atol=0.01, err_msg=path)
         else:
             np.testing.assert_allclose(x, expected[path], rtol=1e-3, atol=1e-6, err_msg=path)
+
+
+def test_pickled_states_load():
+    """A pickle names its classes by their modules at the time."""
+    states = pickle.loads((cases.FORMAT_1 / "states.pickle").read_bytes())
+    assert len(states) == 4
+    for name, state in states.items():
+        expected = jax.eval_shape(cases.OPTIMIZERS[name]().init, cases.gradients(0))
+        chex.assert_trees_all_equal_shapes_and_dtypes(state, expected)
+        assert set(mup.diagnostics(state)) == set(cases.SHAPES)
 
 
 def test_every_pinned_reading_still_has_its_test():

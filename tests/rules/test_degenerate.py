@@ -59,7 +59,17 @@ def test_special_weights_and_gradients(name):
     assert ref.norm(new - pairs[:, 0])[on_sphere].max() <= 2.15 * RATE
     if name.split()[0] in SPHERES:
         np.testing.assert_allclose(ref.norm(new[1:]), RADIUS, rtol=0.01)
-        assert np.abs(mup.diagnostics(state)[""].residual).max() <= 1.02
+        residual = np.reshape(mup.diagnostics(state)[""].residual, (len(weights), -1))
+        if name == "none":
+            # Nothing is solved, so it is the normal part of the gradient's sign.
+            normal = [0, *(np.sum(parallel * ref.msign(g)) for g in gradients[1:3]), 1, -1]
+            np.testing.assert_allclose(residual[3:5], [normal] * 2, atol=0.02)
+        elif name.startswith("bisection"):
+            # For a gradient along the normal, `h` jumps from -1 to 1 and has no root to find.
+            assert np.abs(residual[:, :3]).max() <= 1e-3
+            assert np.abs(residual[3:5, 3:]).min() > 1e-2
+        else:
+            assert np.abs(residual).max() <= 1e-3
 
 
 @pytest.mark.parametrize("name", ["clip", "decay", "subspace", *HALVES[1::2]])
