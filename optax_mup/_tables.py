@@ -1,6 +1,9 @@
 """Text for people: plain tables, and labels in plots."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+Row = TypeVar("Row")
 
 
 class Text(str):
@@ -10,6 +13,22 @@ class Text(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+class Rows(Mapping[str, Row]):
+    """A report's rows by name, which cannot be changed."""
+
+    def __init__(self, rows: dict[str, Row]) -> None:
+        self._rows = rows
+
+    def __getitem__(self, name: str) -> Row:
+        return self._rows[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -23,8 +23,10 @@ def is_a(value: Any, package: str, *names: str) -> bool:
     return not _base_names(type(value), package).isdisjoint(names)
 
 
-def is_nnx_module(value: Any) -> bool:
-    return "flax.nnx" in sys.modules and isinstance(value, sys.modules["flax.nnx"].Module)
+def nnx_of(model: Any) -> Any:
+    """`flax.nnx` if this is one of its modules, and otherwise None."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx if nnx and isinstance(model, nnx.Module) else None
 
 
 def is_function(value: Any) -> bool:
@@ -96,8 +98,7 @@ class Flat:
 
 def flatten(tree: Any) -> Flat:
     """An NNX module stands for its `nnx.Param` state."""
-    if is_nnx_module(tree):
-        nnx = sys.modules["flax.nnx"]
+    if nnx := nnx_of(tree):
         tree = nnx.state(tree, nnx.Param)
     outermost = jax.tree.leaves(tree, is_leaf=lambda node: is_a(node, "equinox", "Module"))
     in_equinox = any(is_a(node, "equinox", "Module") for node in outermost)
@@ -115,9 +116,8 @@ def flatten(tree: Any) -> Flat:
 
 def replace_in_model(model: Any, flat: Flat, arrays: Mapping[str, Any]) -> Any:
     """`flat.replace`, but a new NNX module if `flat` was made from one."""
-    if not is_nnx_module(model):
+    if not (nnx := nnx_of(model)):
         return flat.replace(arrays)
-    nnx = sys.modules["flax.nnx"]
     model = nnx.clone(model)
     nnx.update(model, flat.replace(arrays))
     return model

@@ -31,15 +31,20 @@ def msign_chain(learning_rate):
     return optax.chain(mup.scale_by_msign(), optax.scale_by_learning_rate(learning_rate))
 
 
+def own_rule(learning_rate):
+    """It closes over the rate, which some tests trace."""
+    decay = RATE if callable(learning_rate) else learning_rate
+    rule = mup.per_matrix(preconditioned(decay))
+    return optax.chain(rule, optax.scale_by_learning_rate(learning_rate))
+
+
 MAKERS = {
     "scale_by_msign": msign_chain,
     "post_clip": descending(lambda _, radius: mup.spectral_post_clip(radius)),
     "pre_decay": descending(lambda rate, radius: mup.spectral_pre_decay(rate, 1 / radius)),
     "sphere": descending(mup.spectral_sphere_retract),
     "renormalize": descending(lambda _, radius: mup.renormalize(radius)),
-    "per_matrix": lambda learning_rate: optax.chain(
-        mup.per_matrix(preconditioned(learning_rate)), optax.scale_by_learning_rate(learning_rate)
-    ),
+    "per_matrix": own_rule,
     "muon": functools.partial(mup.muon, constraint="pre_decay", weight_decay=0.1),
     "sso": mup.sso,
     "muon_sphere": mup.muon_sphere,

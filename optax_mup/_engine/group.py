@@ -103,6 +103,7 @@ def _run(
     plan: Sequence[Stack],
     whole: bool,
     ns_dtype: jnp.dtype | None,
+    users_mesh: AbstractMesh,
     inputs: Members,
     shared: Fields,
     turn: Array | None,
@@ -113,7 +114,7 @@ def _run(
     def at_rest(name: str, x: Array) -> Array:
         if name != STATE or sharding.devices(mesh) == 1:
             return x
-        return sharding.pin(x, mesh, *sharding.state_spec(x.shape, mesh))
+        return sharding.pin(x, mesh, *sharding.state_spec(x.shape, users_mesh))
 
     inputs = [[map_fields(at_rest, fields) for fields in same] for same in inputs]
     stacks = [
@@ -137,7 +138,8 @@ def _run(
     return matrices, others, _false_after(found)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "whole", "ns_dtype", "mesh"))
+# The inputs tell `jit` the devices, even for a rule that makes no use of them.
+@functools.partial(jax.jit, static_argnums=range(4), keep_unused=True)
 def run_group(
     plan: tuple[Stack, ...],
     whole: bool,
@@ -152,7 +154,7 @@ def run_group(
     `whole` asks that each matrix be on one device while its rule runs. `turn` is the second
     result of the group that must finish first.
     """
-    run, given = functools.partial(_run, plan, whole, ns_dtype), (inputs, shared, turn)
+    run, given = functools.partial(_run, plan, whole, ns_dtype, mesh), (inputs, shared, turn)
     if mesh.explicit_axes:
         like = [[jax.typeof(model_matrix(f)).sharding.spec for f in same] for same in inputs]
         others = PartitionSpec()

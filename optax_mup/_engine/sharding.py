@@ -62,10 +62,12 @@ def spread(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> list[tuple[str,
 
 def state_spec(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> PartitionSpec:
     """Where a rule's state array is kept between steps. Its shape alone decides."""
-    if len(shape) > 2 and shape[0] % mesh.size == 0 and math.prod(shape) >= _SMALL_STATE:
-        # This is how a stack is assigned to devices, so its state never has to move.
-        return PartitionSpec(tuple(moving_order(mesh)) or None)
-    return PartitionSpec(*spread(shape, mesh))
+    # A stack that fills the devices is assigned to them so, and its state never has to move.
+    fills = len(shape) > 2 and shape[0] % mesh.size == 0 and math.prod(shape) >= _SMALL_STATE
+    names = [moving_order(mesh)] if fills else spread(shape, mesh)
+    # JAX drops an Auto axis that comes before an Explicit one on the same array axis.
+    ordered = (sorted(own or (), key=mesh.auto_axes.__contains__) for own in names)
+    return PartitionSpec(*(tuple(own) or None for own in ordered))
 
 
 def moving_order(mesh: AbstractMesh | Mesh) -> list[str]:

@@ -12,14 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from optax_mup._checks import Radius
 from optax_mup._engine import Fields, Job, MatrixRule, run_jobs
 from optax_mup._rules import norms
-from optax_mup._rules.flat import (
-    FlatTransformation,
-    Model,
-    Selector,
-    at,
-    every,
-    zero_frozen,
-)
+from optax_mup._rules.flat import FlatTransformation, Model, Selector, at, every, zero_frozen
 from optax_mup._rules.states import State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, ParamSpec
 from optax_mup._trees import Arrays, flatten

@@ -13,12 +13,7 @@ import optax
 from jax import Array
 
 from optax_mup._engine import piece_index
-from optax_mup._rules.flat import (
-    FlatTransformation,
-    Model,
-    Selector,
-    widened,
-)
+from optax_mup._rules.flat import FlatTransformation, Model, Selector, widened
 from optax_mup._spec import ParamSpec
 from optax_mup._trees import Arrays, flatten
 

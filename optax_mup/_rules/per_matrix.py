@@ -34,7 +34,10 @@ def _as_given(x: Array, first: Any) -> Array:
 
 
 def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) -> Fields:
-    return {"state": jax.tree.map(_stored, closures.fill(tx, captured).init(weight))}
+    state = jax.tree.map(_stored, closures.fill(tx, captured).init(weight))
+    # `jit` drops an argument that no result depends on, and with it the devices of its mesh.
+    never = (weight[0, 0] > 1) & (weight[0, 0] < 0)
+    return {"state": jax.tree.map(lambda x: jnp.where(never, jnp.zeros_like(x), x), state)}
 
 
 def _update(

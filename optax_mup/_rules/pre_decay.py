@@ -15,14 +15,7 @@ from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules import norms, shrinking
 from optax_mup._rules.constraint import constraint, radius_bound
-from optax_mup._rules.flat import (
-    FlatTransformation,
-    Selector,
-    Transformation,
-    at,
-    every,
-    on_trees,
-)
+from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, at, every, on_trees
 from optax_mup._rules.shrinking import Method, Shrinking
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 

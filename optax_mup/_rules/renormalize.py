@@ -13,11 +13,7 @@ from optax_mup._linalg import blocks, clip, products, top
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules.constraint import constraint, radius_bound
-from optax_mup._rules.flat import (
-    FlatTransformation,
-    Transformation,
-    on_trees,
-)
+from optax_mup._rules.flat import FlatTransformation, Transformation, on_trees
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.states import HiddenRmsState, SpectralState
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout

@@ -15,13 +15,7 @@ from optax_mup._linalg.routes import Route
 from optax_mup._linalg.tangent import Solver, tangent_direction
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules.constraint import constraint, radius_bound
-from optax_mup._rules.flat import (
-    FlatTransformation,
-    Transformation,
-    at,
-    every,
-    on_trees,
-)
+from optax_mup._rules.flat import FlatTransformation, Transformation, at, every, on_trees
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.renormalize import retract
 from optax_mup._rules.states import SphereState

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from optax_mup._spec.names.evidence import Reading
 from optax_mup._spec.names.modules import read_modules
 from optax_mup._spec.param import Shape
-from optax_mup._trees import Flat, is_nnx_module
+from optax_mup._trees import Flat, nnx_of
 
 
 class Outline(NamedTuple):
@@ -19,7 +19,5 @@ class Outline(NamedTuple):
 def outline(flat: Flat, model: Any = None) -> Outline:
     """`model` is what `flat` was made from, which shows layer types if it is an NNX module."""
     shapes = {path: tuple(array.shape) for path, array in flat.arrays.items()}
-    if is_nnx_module(model) or flat.has_equinox:
-        typed = tuple(read_modules(model if is_nnx_module(model) else flat.tree, shapes))
-        return Outline(tuple(shapes.items()), flat.masked, typed)
-    return Outline(tuple(shapes.items()), flat.masked)
+    layers = model if nnx_of(model) else flat.tree if flat.has_equinox else None
+    return Outline(tuple(shapes.items()), flat.masked, tuple(read_modules(layers, shapes)))

@@ -168,7 +168,7 @@ def _show(path: str, rule: Rule) -> str:
 
 def _refusal(shapes: Shapes, layout: Layout, path: str, unclear: Unclear) -> ValueError:
     if shapes.masked:
-        more = " Some specs are masked: `mup.Layout(model=params)` shows the whole tree."
+        more = " Some leaves are masked: `mup.Layout(model=params)` shows the whole tree."
     elif layout.model is None and layout.other_width is None:
         more = " `mup.Layout(model=nnx_model)` or `mup.Layout(other_width=...)` may also settle it."
     else:
@@ -180,7 +180,7 @@ def _refusal(shapes: Shapes, layout: Layout, path: str, unclear: Unclear) -> Val
 
 
 def headless_warning(flat: Flat, specs: Sequence[ParamSpec]) -> str | None:
-    """A tied head specs no trace in the tree, and a missed head would look the same."""
+    """A tied head leaves no trace in the tree, and a missed head would look the same."""
     tables = [
         spec.path
         for spec in specs

@@ -1,7 +1,7 @@
 """Reads the constraints' states, and measures the weights against them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from optax_mup import _checks
 from optax_mup._rules import norms
 from optax_mup._rules.states import PerMatrixState, State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout, specs_of
-from optax_mup._tables import table
+from optax_mup._tables import Rows, table
 from optax_mup._trees import flatten
 
 
@@ -76,20 +76,8 @@ class Row(NamedTuple):
         return float(np.max(self.norm / self.bound))
 
 
-class NormReport(Mapping[str, Row]):
+class NormReport(Rows[Row]):
     """`Row`s by path. It prints as a table."""
-
-    def __init__(self, rows: dict[str, Row]) -> None:
-        self._rows = rows
-
-    def __getitem__(self, path: str) -> Row:
-        return self._rows[path]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
 
     @property
     def worst(self) -> float:

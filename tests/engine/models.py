@@ -23,7 +23,8 @@ RULES = {"layers/*/kernel": mup.Rule("hidden", in_axes=-2, out_axes=-1)}
 
 
 def mesh_of(kind, shape=(4, 2)):
-    return jax.make_mesh(shape, BOTH, (KINDS[kind],) * 2)
+    """`kind` is that of both axes, or of each, as in "explicit auto"."""
+    return jax.make_mesh(shape, BOTH, tuple(KINDS[own] for own in (kind.split() * 2)[:2]))
 
 
 def shapes(mesh, layout, layers, scanned=False, width=16, others=False):

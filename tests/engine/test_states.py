@@ -8,7 +8,6 @@ import chex
 import jax
 import optax
 import pytest
-from jax.sharding import AxisType
 
 import optax_mup as mup
 from tests.engine import models
@@ -33,17 +32,16 @@ def two_steps(tx, params, grads):
     return start, update(grads, update(grads, start, params)[1], params)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "mixed"])
+@pytest.mark.parametrize("kind", [*KINDS, "explicit auto", "auto explicit"])
 @pytest.mark.parametrize(
     ("layout", "layers", "scanned", "rules"),
     [("2d", 3, False, RULES), ("fsdp", 8, True, SPLIT), ("experts", 3, True, SPLIT)],
     ids=["pooled", "even stack", "experts"],
 )
 def test_results_and_placement(kind, layout, layers, scanned, rules):
-    if kind == "mixed":
-        mesh = jax.make_mesh((4, 2), models.BOTH, (AxisType.Explicit, AxisType.Auto))
-    else:
-        mesh = models.mesh_of(kind)
+    # No result of JAX keeps an Auto axis that comes before an Explicit one, as in "fsdp" here.
+    layout = "2d" if (kind, layout) == ("auto explicit", "fsdp") else layout
+    mesh = models.mesh_of(kind)
     tree, tx = models.shapes(mesh, layout, layers, scanned, others=True), injected(rules)
     given = models.drawn(tree, 0), models.drawn(tree, 1)
     start, found = two_steps(tx, *jax.device_put(given, (shardings(tree),) * 2))
@@ -56,6 +54,16 @@ def test_results_and_placement(kind, layout, layers, scanned, rules):
         assert_placed(shardings(state), placed, state)
     for x in jax.tree.leaves(found[1]):
         assert x.size < 256 or 8 * math.prod(x.sharding.shard_shape(x.shape)) == x.size
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "explicit auto"])
+@pytest.mark.parametrize("rule", [optax.scale_by_adam(), optax.set_to_zero()], ids=["adam", "zero"])
+def test_a_rule_that_ignores_its_inputs_stays_on_the_mesh(kind, rule):
+    tree, tx = models.shapes(models.mesh_of(kind), "2d", 1), mup.per_matrix(rule, layout=RULES)
+    params = jax.device_put(models.drawn(tree, 0), shardings(tree))
+    for state in (tx.init(params), jax.jit(tx.init)(params)):
+        assert_placed(shardings(state), mup.state_shardings(tx, tree), state)
+    assert_placed(shardings(tx.update(params, state)[0]), shardings(tree), tree)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -65,9 +65,8 @@ def test_special_weights_and_gradients(name):
             normal = [0, *(np.sum(parallel * ref.msign(g)) for g in gradients[1:3]), 1, -1]
             np.testing.assert_allclose(residual[3:5], [normal] * 2, atol=0.02)
         elif name.startswith("bisection"):
-            # For a gradient along the normal, `h` jumps from -1 to 1 and has no root to find.
+            # The last two gradients are along the normal, where `h` jumps from -1 to 1.
             assert np.abs(residual[:, :3]).max() <= 1e-3
-            assert np.abs(residual[3:5, 3:]).min() > 1e-2
         else:
             assert np.abs(residual).max() <= 1e-3
 

@@ -1,7 +1,6 @@
 """Reads roles and axes from the types of Equinox and NNX layers."""
 
 import itertools
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 
 from optax_mup._spec.names.evidence import Reading, sizes
 from optax_mup._spec.param import Axes, Role, Shape
-from optax_mup._trees import is_a, is_nnx_module, path_of
+from optax_mup._trees import is_a, nnx_of, path_of
 
 
 class _Known(NamedTuple):
@@ -72,8 +71,8 @@ def _nnx(layer: Any) -> Iterator[_Known]:
 
 
 def _layers(model: Any) -> Iterator[tuple[str, Any, list[_Known]]]:
-    if is_nnx_module(model):
-        for keys, node in sys.modules["flax.nnx"].iter_graph(model):
+    if nnx := nnx_of(model):
+        for keys, node in nnx.iter_graph(model):
             yield "/".join(map(str, keys)), node, list(_nnx(node))
     else:
         for keys, node in jax.tree.leaves_with_path(model, is_leaf=lambda n: any(_equinox(n))):

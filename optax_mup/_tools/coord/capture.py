@@ -16,6 +16,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from optax_mup._trees import nnx_of
+
 Activations = dict[str, np.ndarray]
 _ROOT = "output"
 _NAME = "coord_check_name"
@@ -23,12 +25,6 @@ _NAME = "coord_check_name"
 
 def is_floating(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
-
-
-def nnx_of(model: Any) -> Any:
-    """`flax.nnx`, if this is one of its modules."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx if nnx and isinstance(model, nnx.Module) else None
 
 
 @functools.cache

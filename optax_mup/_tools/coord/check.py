@@ -10,8 +10,9 @@ import numpy as np
 import optax
 
 from optax_mup import _checks
-from optax_mup._tools.coord.capture import Activations, Recorder, is_floating, nnx_of
+from optax_mup._tools.coord.capture import Activations, Recorder, is_floating
 from optax_mup._tools.coord.report import CoordCheck, Measures
+from optax_mup._trees import nnx_of
 
 # From the trained parameters to the arguments that `loss` takes before the batch.
 _Assemble = Callable[[Any], tuple[Any, ...]]

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from optax_mup._tables import table
+from optax_mup._tables import Rows, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,11 +56,11 @@ def _fault(layer: Layer, tolerance: float) -> str | None:
     return None
 
 
-class CoordCheck(Mapping[str, Layer]):
+class CoordCheck(Rows[Layer]):
     """`Layer`s by name, in the order in which they are computed. It prints as a table."""
 
     def __init__(self, measured: Mapping[int, Measures], tolerance: float) -> None:
-        self.widths, self._layers = tuple(measured), {}
+        self.widths, self._rows = tuple(measured), {}
         first = measured[self.widths[0]]
         for width, measures in measured.items():
             if odd := measures.keys() ^ first.keys():
@@ -74,20 +74,11 @@ class CoordCheck(Mapping[str, Layer]):
                 for kind in ("size", "change")
             )
             slopes = (_slopes(self.widths, values) for values in (size, change))
-            self._layers[name] = Layer(size, change, *slopes)
+            self._rows[name] = Layer(size, change, *slopes)
         faults = {name: _fault(layer, tolerance) for name, layer in self.items()}
         # What is wrong with each layer that fails.
         self.offenders = {name: fault for name, fault in faults.items() if fault}
         self._tolerance = tolerance
-
-    def __getitem__(self, name: str) -> Layer:
-        return self._layers[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._layers)
-
-    def __len__(self) -> int:
-        return len(self._layers)
 
     @property
     def passed(self) -> bool:
