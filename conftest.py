@@ -28,6 +28,10 @@ for name, value in {
     "OPENBLAS_NUM_THREADS": "1",
 }.items():
     os.environ.setdefault(name, value)
+# XLA starts threads for every core that it may use, and two workers' threads slow each other.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 # Tracing makes millions of objects that live on, and the collector would search them all the time.
 gc.set_threshold(100_000, 50, 100)
 

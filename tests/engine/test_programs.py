@@ -17,7 +17,20 @@ from tests.engine.models import KINDS, LAYOUTS, RULES
 
 # SVD, QR, eigh and Cholesky, as they lower for a GPU and for a TPU.
 DECOMPOSITIONS = re.compile(r"@(cusolver_\w+|Eigh|Qr)\(|stablehlo\.cholesky")
+# The collectives of SSO, and the eighths of the weights that they carry on one device, as counted
+# in its programs.
+TRAFFIC = {
+    "replicated": (21, 13),
+    "fsdp": (34, 7),
+    "tensor": (28, 17),
+    "2d": (36, 7),
+    "experts": (36, 7.5),
+}
 eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+
+
+def size(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def measured(mesh, layout, scanned, layers=48, tx=None):
@@ -39,8 +52,10 @@ def total_flops(experts):
 def test_no_work_is_repeated(kind, layout, scanned):
     found = measured(models.mesh_of(kind), layout, scanned)
     assert 0.9 <= 8 * found["flops"] / total_flops(layout == "experts") <= 1.15
-    # Three stacks. In each, two matrices go out and one comes back, and six small fields return.
-    assert 0 < found["collectives"] <= 3 * (3 * 2 + 6) * 2
+    collectives, eighths = TRAFFIC[layout]
+    tree = models.shapes(models.mesh_of(kind), layout, 48, scanned)
+    assert 0 < found["collectives"] <= collectives
+    assert 8 * found["sent"] <= eighths * size(tree)
 
 
 @eight_devices
@@ -88,10 +103,6 @@ def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
 
 def test_a_bfloat16_momentum_halves_the_state():
     tree = models.shapes(models.mesh_of("auto", (1, 1)), "replicated", 2, width=768)
-
-    def size(tree):
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
     for mu_dtype, share in ((None, 1), (jax.numpy.bfloat16, 0.5)):
         state = jax.eval_shape(mup.sso(0.1, mu_dtype=mu_dtype, layout=RULES).init, tree)
         assert share < size(state) / size(tree) <= 1.02 * share
