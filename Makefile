@@ -53,7 +53,9 @@ measure: $(VENV)/has-dev $(if $(filter cuda%,$(EXTRA)),,$(VENV)/gpu-compiler)
 	$(VENV)/bin/python benchmarks/speed.py $(ARGS) || status=1; \
 	$(VENV)/bin/python benchmarks/h100.py && exit $$status
 
+# Compiling every module ahead, most of which are never imported, would double the time.
 $(VENV)/has-%: pyproject.toml optax_mup/__init__.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" $(PINS)
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--editable ".[$*]" $(PINS)
 	touch $@
