@@ -16,7 +16,8 @@ PARAMS = {
     "head": ref.gaussian(12, 7) / 12,
     "scale": np.ones(12, np.float32),
 }
-HEAD = {"head": mup.Rule(scale=2.0)}
+MULTIPLIERS = {"w": 0.5, "embedding": 3.0}
+RULES = {"head": {"scale": 2.0}} | {path: {"lr_multiplier": x} for path, x in MULTIPLIERS.items()}
 
 
 def gradients(step):
@@ -49,7 +50,8 @@ def reference(muon_paths, decay, decayed, steps=3):
                 m, v = 0.9 * m + 0.1 * g, 0.95 * v + 0.05 * g * g
                 adam = m / (1 - 0.9 ** (t + 1)) / np.sqrt(v / (1 - 0.95 ** (t + 1)))
                 direction = factor[path] * adam
-            w = w - schedule(t) * (direction + decay * (path in decayed) * w)
+            rate = schedule(t) * MULTIPLIERS.get(path, 1)
+            w = w - rate * (direction + decay * (path in decayed) * w)
         params[path] = w
     return params
 
@@ -58,7 +60,7 @@ def reference(muon_paths, decay, decayed, steps=3):
 def test_steps_schedule_and_decay_mask_follow_the_equations(name):
     mask = {path: path != "scale" for path in PARAMS}
     make = functools.partial(mup.muon, ns_steps=10) if name == "muon" else mup.adamw
-    params = run(make(schedule, weight_decay=0.3, mask=mask, layout=HEAD))
+    params = run(make(schedule, weight_decay=0.3, mask=mask, layout=RULES))
     expected = reference(["w"] if name == "muon" else [], 0.3, ["w", "embedding", "head"])
     for path, x in params.items():
         assert ref.distance(x - PARAMS[path], expected[path] - PARAMS[path]) < 1e-4, path
