@@ -81,12 +81,12 @@ def choice(name: str, value: Any, options: Sequence[Any]) -> None:
         raise ValueError(f"`{name}` must be one of {listed}, got {value!r}.")
 
 
-def keys(owner: str, given: Iterable[Any], known: Sequence[str]) -> None:
+def keys(owner: str, given: Iterable[Any], known: Sequence[str], more: str = "") -> None:
     for key in given:
         if key not in known:
             near = difflib.get_close_matches(str(key), known, n=1)
             hint = f"Did you mean {near[0]!r}?" if near else f"The keys are {', '.join(known)}."
-            raise ValueError(f"{owner} has the unknown key {key!r}. {hint}")
+            raise ValueError(f"{owner} has the unknown key {key!r}. {hint}{more}")
 
 
 def ns_dtype(value: Any) -> np.dtype | None:

@@ -133,14 +133,25 @@ def test_multi_steps_around_apply_if_finite(subject):
     subject.assert_reached(run(optax.apply_if_finite(tx, 2), grads=[poison, *halves])[0])
 
 
-def test_partition_and_masked(subject):
+@pytest.mark.parametrize(
+    "box",
+    [lambda x: x, nnx.Param, lambda x: nn.Partitioned(x, (None,) * x.ndim)],
+    ids=["bare", "nnx", "linen"],
+)
+def test_partition_and_masked(subject, box):
     """The kernel and its bias are in different groups, so each sees the other masked."""
-    labels = {"kernel": "partitioned", "bias": "masked"}
+    params, grads = jax.tree.map(box, (PARAMS, GRADS))
+    labels = jax.tree.map(lambda x: "partitioned" if x.ndim == 2 else "masked", params)
+    parts = {"partitioned": subject.tx, "masked": optax.identity()}
     tx = optax.chain(
-        optax.partition({"partitioned": subject.tx, "masked": optax.identity()}, labels),
-        optax.masked(subject.tx, {"kernel": False, "bias": True}),
+        optax.partition(parts, labels),
+        optax.masked(subject.tx, jax.tree.map(lambda x: x.ndim == 1, params)),
     )
-    subject.assert_reached(run(tx)[0])
+    state = tx.init(params)
+    for gradient in grads:
+        updates, state = tx.update(gradient, state, params)
+        params = optax.apply_updates(params, updates)
+    subject.assert_reached(dict(zip(sorted(PARAMS), jax.tree.leaves(params), strict=True)))
 
 
 def test_tree_map_params_finds_every_per_parameter_field(subject):

@@ -9,7 +9,7 @@ import pytest
 import optax_mup as mup
 from docs import make_api
 from tests import references as ref
-from tests.helpers import stepper
+from tests.helpers import step_once, stepper
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -47,6 +47,16 @@ def test_the_api_page_is_the_docstrings_of_every_public_name():
         mup.__all__
     )
     assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == make_api.page(), "run `make api`"
+
+
+def test_the_manuals_constraint_follows_the_layout():
+    names = {}
+    exec("\n".join(blocks(ROOT / "docs/writing-a-rule.md")[::2]), names)
+    layout = {"own": {"radius": 3}, "free": {"constrained": False}}
+    params = dict.fromkeys(["w", *layout], np.diag(np.float32([10, 0.25])))
+    new, _ = step_once(mup.per_matrix(names["cap_columns"](), layout=layout), params, params)
+    for path, cap in {"w": 1, "own": 3, "free": 20}.items():
+        np.testing.assert_allclose(np.diag(new[path]), [cap, 0.5], rtol=1e-6)
 
 
 @pytest.mark.parametrize("scaling", ["mup", "adam_rms"])

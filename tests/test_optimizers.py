@@ -85,6 +85,13 @@ def test_a_ready_optimizer_is_its_chain(optimizer, parts):
         np.testing.assert_allclose(x, by_hand[path], atol=1e-5, err_msg=path)
 
 
+def test_half_precision_gradients_are_widened_before_they_are_squared():
+    """In float16, the square of this gradient is 0."""
+    params, grads = ({"scale": np.float16([x, -x])} for x in (1, 1e-5))
+    new, _ = step_once(mup.adamw(0.125), params, grads)
+    np.testing.assert_allclose(new["scale"], [0.875, -0.875], rtol=1e-3)
+
+
 def test_hyperball_keeps_the_initial_rms():
     params = run(mup.hyperball(0.3))
     assert ref.rms(params["w"]) == pytest.approx(ref.rms(PARAMS["w"]), rel=1e-5)

@@ -53,7 +53,9 @@ def average(uses_adam: Selector, **transforms: optax.GradientTransformation) -> 
         def label(spec: ParamSpec) -> str:
             return "frozen" if spec.frozen else "adam" if uses_adam(spec) else "momentum"
 
-        labels = model.tree.mirror({spec.path: label(spec) for spec in model.specs})
+        # A masked leaf needs a label too, since it may still be in its Flax box.
+        masked = dict.fromkeys(model.tree.masked, "frozen")
+        labels = model.tree.mirror(masked | {spec.path: label(spec) for spec in model.specs})
         # As a function, since Optax would call an Equinox module of labels.
         return optax.partition({**transforms, "frozen": optax.identity()}, lambda _: labels)
 

@@ -1,8 +1,9 @@
 """Runs a user's Optax transformation on the engine, one hidden matrix at a time."""
 
+import functools
 import numbers
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,6 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_mup import _checks
 from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs
 from optax_mup._linalg.routes import FLOAT32
 from optax_mup._rules import closures
@@ -43,9 +43,12 @@ def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) ->
 def _update(
     tx: Transformation,
     static: tuple[Any, ...],
+    radius: Any,
+    constrained: bool,
     update: Array,
     state: Any,
     unit: Array,
+    step_unit: Array,
     extra: Any,
     captured: list[Array],
     weight: Array | None = None,
@@ -55,10 +58,11 @@ def _update(
     given = structure.unflatten(
         a if a is not None else b for a, b in zip(extra, fixed, strict=True)
     )
+    given |= {"unit": unit, "step_unit": step_unit, "radius": radius, "constrained": constrained}
     tx = closures.fill(tx, captured)
     if any(x.dtype == jnp.uint32 for x in jax.tree.leaves(state)):
         state = jax.tree.map(_as_given, state, tx.init(update))
-    found: Any = tx.update(update, state, weight, **given | {"unit": unit})
+    found: Any = tx.update(update, state, weight, **given)
     if not (isinstance(found, tuple) and len(found) == 2 and _shape(found[0]) == update.shape):
         raise ValueError(
             f"Inside `per_matrix`, `update` must return the pair (step, state), with a step of "
@@ -115,30 +119,22 @@ def _unpacked(model: Model, state: PerMatrixState) -> Iterator[tuple[ParamSpec, 
         yield spec, tuple(own) if _is_uneven(spec) else (own,)
 
 
-def per_matrix(
-    tx: optax.GradientTransformation,
-    *,
-    unit: Literal["weight", "step"] = "weight",
-    layout: LayoutLike = None,
-) -> Transformation:
+def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -> Transformation:
     """Applies any Optax transformation to each hidden matrix by itself. This is how to add a rule.
 
     `tx.init` gets one weight, and `tx.update` gets `(update, state, weight)`. Each is a single
-    (in, out) matrix in float32 or float64, whatever slice, piece or convolution it comes from. If
-    `tx` takes extra arguments, it also gets `unit=` and those of the outer `update`. Its state may
-    have any shapes. Other roles pass unchanged, and frozen parameters get zeros.
+    (in, out) matrix in float32 or float64, whatever slice, piece or convolution it comes from. Its
+    state may have any shapes. Other roles pass unchanged, and frozen parameters get zeros.
 
-    Args:
-      tx: the rule for one matrix.
-      unit: what `tx` gets as `unit=`. "weight" is `scale × sqrt(out / in)`, in which radii are
-        measured. "step" also follows the layout's `lr_multiplier` and `step_scaling`, and is the
-        size that `scale_by_msign` gives a step.
-      layout: a `Layout`, or a dict of `Rule`s by path pattern.
+    If `tx` takes extra arguments, it gets those of the outer `update`, and these four. `unit` is
+    `scale × sqrt(out / in)`, in which radii are measured. `step_unit` is the norm of a step at
+    learning rate 1, which also follows `lr_multiplier` and `step_scaling`. `radius` and
+    `constrained` are those of its `ParamSpec`.
 
     Example:
       >>> import jax.numpy as jnp, optax, optax_mup as mup
-      >>> def update(step, state, weight, *, unit, **_):
-      ...     return unit * mup.msign(step), state
+      >>> def update(step, state, weight, *, step_unit, **_):
+      ...     return step_unit * mup.msign(step), state
       >>> tx = mup.per_matrix(optax.GradientTransformationExtraArgs(lambda weight: (), update))
       >>> grads = {"kernel": jnp.eye(2, 8), "bias": jnp.ones(8)}
       >>> steps, _ = tx.update(grads, tx.init(grads))
@@ -150,8 +146,9 @@ def per_matrix(
             f"`per_matrix` needs an Optax transformation, got {tx!r}. Wrap your functions in "
             "`optax.GradientTransformationExtraArgs(init, update)`."
         )
-    _checks.choice("unit", unit, ("weight", "step"))
-    inner, captured = closures.hoist(optax.with_extra_args_support(tx))
+    # With new function objects, `jit` traces the rule anew, and sees any helper that has changed.
+    fresh = Transformation(*map(functools.partial, optax.with_extra_args_support(tx)))
+    inner, captured = closures.hoist(fresh)
 
     def init(model: Model) -> PerMatrixState:
         rule = MatrixRule(_init, (inner,), external=True)
@@ -159,13 +156,13 @@ def per_matrix(
         return _packed(model, run_jobs(jobs, FLOAT32, captured=captured))
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, PerMatrixState]:
-        extra, static = _apart(model.extra)
-        rule, jobs = MatrixRule(_update, (inner, static), external=True), []
+        (extra, static), jobs = _apart(model.extra), []
         for spec, own in _unpacked(model, state):
-            size = per_piece(spec, "step" if unit == "step" else "unit")
+            options = (inner, static, spec.radius, spec.constrained)
+            units = {"unit": per_piece(spec, "unit"), "step_unit": per_piece(spec, "step")}
             weight = {"weight": model.weights[spec.path]} if model.weights else {}
-            fields = {"update": updates[spec.path], "state": own, "unit": size, **weight}
-            jobs.append(Job(rule, spec, fields))
+            fields = {"update": updates[spec.path], "state": own, **units, **weight}
+            jobs.append(Job(MatrixRule(_update, options, external=True), spec, fields))
         results = run_jobs(jobs, FLOAT32, extra=extra, captured=captured)
         steps = {
             path: found["update"].astype(updates[path].dtype) for path, found in results.items()

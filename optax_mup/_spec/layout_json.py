@@ -106,7 +106,7 @@ def read(text: str | bytes) -> dict[str, Any]:
             f"The layout's `format` is {data['format']!r}, but this optax-mup reads {FORMAT}. "
             "Upgrade optax-mup, or correct the number."
         )
-    _checks.keys("The layout", data, _KEYS)
+    _checks.keys("The layout", data, _KEYS, ' Patterns go inside "rules".')
     if data.keys() >= {"rules", "dimension_numbers"}:
         raise ValueError("The layout has both `rules` and `dimension_numbers`. Remove one.")
     rules: dict[str, Any] = {

@@ -35,6 +35,11 @@ def read_patterns(rules: Any) -> Patterns:
         return Patterns(tuple(axes), by_prefix=bool(leaves))
     if not isinstance(rules, Mapping) or not all(isinstance(key, str) for key in rules):
         raise wrong_layout(*next((path, x) for path, x in leaves if not is_numbers(x)))
+    if isinstance(inner := rules.get("rules"), Mapping) and inner.keys() - vars(Rule()).keys():
+        raise ValueError(
+            'This dict has the form of a layout file. Pass its "rules" entry, or give the '
+            "file's text to `mup.Layout.from_json`."
+        )
     for pattern in rules:
         if pattern.startswith(BY_ROLE) and pattern not in _ROLES:
             raise ValueError(f"The pattern {pattern!r} names no role. Use {', '.join(_ROLES)}.")

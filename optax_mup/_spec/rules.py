@@ -36,7 +36,7 @@ class Rule:
       split_in: cuts the flattened in axes of a hidden matrix, as `split_out` does the out axes.
       split_out: cuts the flattened out axes into separate parameters: a number of equal pieces,
         their sizes, or "heads" for pieces as long as the last out axis.
-      scale: multiplies the step and the radius alike.
+      scale: multiplies the step and the radius alike. It replaces a head's default of 8.
       radius: replaces the optimizer's radius. Under decay it is 1 / weight decay.
       lr_multiplier: multiplies the learning rate and leaves the radius alone.
       frozen: True for no update at all.

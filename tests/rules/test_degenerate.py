@@ -108,6 +108,13 @@ def test_pretrained_weights(name):
     jax.tree.map(np.testing.assert_array_equal, kept, params)
 
 
+def test_a_parameter_that_starts_at_zero_has_the_default_radius_as_its_initial_one():
+    params = {"w": np.zeros((8, 8), np.float32), "bias": np.zeros(8, np.float32)}
+    steps = jax.tree.map(lambda x: 9 * ref.gaussian(*x.shape), params)
+    new, _ = step_once(mup.spectral_post_clip("initial"), params, steps)
+    np.testing.assert_allclose([ref.norm(new["w"]), ref.rms(new["bias"])], 2, rtol=0.005)
+
+
 def test_a_decay_at_learning_rate_zero_changes_nothing():
     weight = ref.gaussian(8, 8)
     np.testing.assert_array_equal(step_once(chain("decay", 0.0), weight, weight)[0], weight)

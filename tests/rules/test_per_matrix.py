@@ -96,17 +96,25 @@ def test_ready_made_transformations(inner):
     assert not mup.diagnostics(state)
 
 
-@pytest.mark.parametrize(("unit", "size"), [("weight", 3 * 0.5), ("step", 3 * 5 * 1.0)])
-def test_the_unit_follows_the_layout(unit, size):
-    rules = {"w": {"scale": 3, "lr_multiplier": 5}, "still": {"frozen": True}}
-    layout, grads = (
-        mup.Layout(rules, step_scaling="optax"),
-        dict.fromkeys(rules, np.ones((8, 2), "f")),
-    )
-    tx = mup.per_matrix(stateless(lambda g, w, unit, **_: unit * g), unit=unit, layout=layout)
-    steps, _ = update_once(tx, grads, grads)
-    np.testing.assert_allclose(steps["w"], size)
+def test_the_keywords_follow_the_layout():
+    def rule(step, weight, *, unit, step_unit, radius, constrained):
+        return step.at[:4, 0].set([unit, step_unit, radius or -1, constrained])
+
+    rules = {"w": {"scale": 3, "lr_multiplier": 5, "radius": 7}, "free": {"constrained": False}}
+    layout = mup.Layout(rules | {"still": {"frozen": True}}, step_scaling="optax")
+    grads = dict.fromkeys(layout.rules, np.ones((8, 2), np.float32))
+    steps, _ = update_once(mup.per_matrix(stateless(rule), layout=layout), grads, grads)
+    np.testing.assert_array_equal(steps["w"][:4, 0], [3 * 0.5, 3 * 5, 7, True])
+    np.testing.assert_array_equal(steps["free"][:4, 0], [0.5, 1, -1, False])
     assert not steps["still"].any()
+
+
+def test_a_rebuilt_optimizer_sees_what_has_changed():
+    settings, weight = {}, np.ones((2, 3), np.float32)
+    rule = stateless(lambda step, _, **unused: settings["factor"] * step)
+    for factor in (1, 2):
+        settings["factor"] = factor
+        np.testing.assert_array_equal(update_once(mup.per_matrix(rule), weight, weight)[0], factor)
 
 
 def test_extra_arguments_arrive_and_an_eager_loop_traces_once():

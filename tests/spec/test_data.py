@@ -165,6 +165,15 @@ def test_a_bad_file_names_its_key(text):
         mup.Layout.from_json(text)
 
 
+def test_a_file_and_a_dict_of_rules_are_told_apart():
+    rules = {"head/kernel": {"scale": 2}}
+    with pytest.raises(ValueError, match='Patterns go inside "rules"'):
+        mup.Layout.from_json(json.dumps(rules))
+    with pytest.raises(ValueError, match="form of a layout file"):
+        mup.Layout(json.loads(mup.Layout(rules).to_json()))
+    assert mup.resolve({"rules": np.ones(2)}, layout={"rules": {"scale": 2}})["rules"].scale == 2
+
+
 def test_a_function_cannot_be_saved():
     with pytest.raises(ValueError, match="Pass `model=params`"):
         mup.Layout(lambda _: {}).to_json()

@@ -27,6 +27,15 @@ def test_initialize_draws_matrices_at_mup_size_and_keeps_the_rest():
         np.testing.assert_array_equal(new[path], params[path])
 
 
+def test_a_rules_radius_replaces_that_of_initialize_and_reparametrize():
+    params = {path: ref.gaussian(8, 8) for path in ("w", "own", "kept")}
+    layout = {"own": {"radius": 5}, "kept": {"radius": "initial"}}
+    drawn = mup.initialize(KEY, params, layout=layout)
+    for new in (drawn, mup.reparametrize(params, layout=layout)):
+        np.testing.assert_allclose(ref.norm([new["w"], new["own"]]), [2, 5], rtol=1e-4)
+        np.testing.assert_array_equal(new["kept"], params["kept"])
+
+
 def test_initialize_depends_on_the_key_and_the_path_alone():
     blank = np.zeros((8, 8), np.float32)
     one, two = mup.initialize(KEY, {"b": blank}), mup.initialize(KEY, {"a": blank, "b": blank})
