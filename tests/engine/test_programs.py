@@ -68,6 +68,17 @@ def test_collectives_grow_with_neither_leaves_nor_iterations(kind):
     assert 0 < collectives(48, 10) == collectives(16, 5)
 
 
+@eight_devices
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_experts_of_a_few_layers_are_not_gathered(kind):
+    """Each device sends its own part out, and gets as much back."""
+    tree = models.shapes(models.mesh_of(kind), "experts", 2)
+    for layer in tree["layers"]:
+        del layer["query"]
+    sent = counts(models.compiled_update(mup.scale_by_msign(layout=RULES), tree))["sent"]
+    assert 0 < 8 * sent <= 2 * size(tree)
+
+
 @pytest.mark.parametrize("kind", [None, *KINDS])
 def test_every_rule_lowers_for_accelerators(kind):
     if kind == "explicit" and jax.__version_info__ < (0, 8):

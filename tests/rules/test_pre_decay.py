@@ -76,6 +76,13 @@ def test_rms_form_is_ordinary_weight_decay():
     assert ref.distance(new, 0.95 * ref.f64(weight) + update) < 1e-6
 
 
+def test_a_multiplier_of_the_rate_speeds_the_decay_and_keeps_the_bound():
+    part = mup.spectral_pre_decay(0.1, 0.5, layout={"*": {"role": "gain", "lr_multiplier": 3}})
+    new, state = step_once(part, np.float32([1, 0.5]), np.float32([0, 0]))
+    np.testing.assert_allclose(new, [1 - 3 * 0.1 * 0.5, 0.5], rtol=1e-6)
+    assert mup.diagnostics(state)[""].bound == 2
+
+
 def test_only_the_largest_blocks_decay():
     rows = np.ones((3, 4), np.float32) * np.array([[1.0], [-1.95], [2.0]], np.float32)
     params = {"embedding": rows, "head": rows.T, "scale": rows[:, 0], "bias": rows[:, 0]}

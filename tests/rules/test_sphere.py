@@ -1,6 +1,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -71,6 +72,14 @@ def test_a_new_top_outside_the_warm_vectors_block_is_found(ns_dtype):
     for i in range(12):
         weights, state = step(weights, state, ref.gaussian(120, 96, 96, seed=i + 1) * mask)
         np.testing.assert_allclose(ref.norm(weights), 2, rtol=0.01)
+
+
+def test_each_step_searches_from_new_vectors():
+    """Or a top that was missed once would be missed for good. Here every vector is a top one."""
+    eye, part = np.eye(16, dtype=np.float32), mup.renormalize(1.0)
+    state = part.init(eye)._replace(v=np.zeros(16, np.float32))
+    first, second = (part.update(0 * eye, state._replace(count=jnp.int32(i)), eye) for i in (0, 1))
+    assert abs(first[1].v @ second[1].v) < 0.9
 
 
 def gapped_problem(shape):

@@ -25,6 +25,12 @@ def test_the_report_is_accurate_on_any_spectrum(real):
         np.testing.assert_allclose(report[""].norm, ref.norm(weights), rtol=2e-4)
 
 
+def test_a_stack_is_judged_by_its_worst_slice():
+    stack = np.float32([1, 6, 2])[:, None, None] * np.eye(4, dtype=np.float32)
+    report = mup.norm_report(stack, layout={"*": mup.Rule(in_axes=1, out_axes=2)})
+    assert report.worst == pytest.approx(3)
+
+
 def test_without_a_constraint_the_radius_is_the_yardstick():
     report = mup.norm_report(PARAMS, mup.muon(0.1).init(PARAMS), radius=3.0)
     assert report["scale"].ratio == 0.5
