@@ -5,6 +5,7 @@ and not of leaves.
 """
 
 import collections
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -97,9 +98,8 @@ def _in_chunks(
             found = jax.vmap(lambda new, *both: jax.tree.map(lambda *x: jnp.where(new, *x), *both))(
                 new, found, take(results, start)
             )
-        return jax.tree.map(
-            lambda *x: lax.dynamic_update_slice_in_dim(*x, start, 0), results, found
-        )
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, results, found)
 
     blank = jax.tree.map(lambda x: jnp.zeros_like(matrices, x.dtype, (count, *x.shape[1:])), like)
     results = blank | {name: batch[name] for name in reused}

@@ -52,12 +52,12 @@ def sharded_like(x: Array, model: Array) -> Array:
 
 def spread(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> list[tuple[str, ...] | None]:
     """Each mesh axis on the last array axis that it divides, if any."""
-    left, names = list(shape), [() for _ in shape]
+    left, names = list(shape), [[] for _ in shape]
     for name, size in mesh.shape_tuple if math.prod(shape) >= _SMALL_STATE else ():
         if size > 1 and (fitting := [axis for axis, n in enumerate(left) if n % size == 0]):
             left[fitting[-1]] //= size
-            names[fitting[-1]] += (name,)
-    return [own or None for own in names]
+            names[fitting[-1]].append(name)
+    return [tuple(own) or None for own in names]
 
 
 def state_spec(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> PartitionSpec:

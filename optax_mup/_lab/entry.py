@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if missing := [name for name in _TRAIN_EXTRA if importlib.util.find_spec(name) is None]:
             raise UserError(
-                f"the command needs the `train` extra, and {', '.join(missing)} is not installed. "
+                f"the command needs the `train` extra, but cannot find {', '.join(missing)}. "
                 'Run `pip install ".[train]"` in a clone of optax-mup, or add `[train]` to the '
                 "wheel or URL that you installed."
             )

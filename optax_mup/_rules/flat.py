@@ -73,7 +73,7 @@ def widened(arrays: Arrays, like: Arrays) -> Arrays:
     return arrays | {path: x.astype(working_dtype(like[path].dtype)) for path, x in floats.items()}
 
 
-def from_optax(tx: optax.GradientTransformation) -> FlatTransformation:
+def from_optax(tx: Any) -> FlatTransformation:
     """For one that needs no weights, and keeps nothing for each parameter."""
     return FlatTransformation(lambda _: tx.init({}), lambda new, state, _: tx.update(new, state))
 

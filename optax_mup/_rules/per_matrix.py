@@ -147,8 +147,8 @@ def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -
             "`optax.GradientTransformationExtraArgs(init, update)`."
         )
     # With new function objects, `jit` traces the rule anew, and sees any helper that has changed.
-    fresh = Transformation(*map(functools.partial, optax.with_extra_args_support(tx)))
-    inner, captured = closures.hoist(fresh)
+    fresh: Any = map(functools.partial, optax.with_extra_args_support(tx))
+    inner, captured = closures.hoist(Transformation(*fresh))
 
     def init(model: Model) -> PerMatrixState:
         rule = MatrixRule(_init, (inner,), external=True)

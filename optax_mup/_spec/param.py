@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 Role = Literal["hidden", "embedding", "head", "gain", "bias"]
 StepScaling = Literal["mup", "optax", "adam_rms"]
-Axes = Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+Shape = tuple[int, ...]
 
 # docs/results.md has the runs behind these.
 DEFAULT_RADIUS = 2.0

@@ -12,7 +12,7 @@ from optax_mup._spec.names import words
 from optax_mup._spec.names.evidence import Reading, Shapes, Unclear, fan, sizes
 from optax_mup._spec.names.read import NO_RULE, read
 from optax_mup._spec.outline import Outline, outline
-from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Shape
+from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Role, Shape
 from optax_mup._spec.patterns import Patterns, match
 from optax_mup._spec.rules import Rule, Split
 from optax_mup._trees import Flat, flatten
@@ -55,7 +55,7 @@ def _infer(
             )
     paths, typed = [*shapes.of, *shapes.masked], {path: known for path, known, _ in whole.typed}
     readings = read(shapes, typed, by_path := match(patterns, paths, {}))
-    roles = {path: known.role for path, known in readings.items() if isinstance(known, Reading)}
+    roles: dict[str, Role] = {p: r.role for p, r in readings.items() if isinstance(r, Reading)}
     # Rules by role select on what the others settled, and may then change it.
     if (rules := match(patterns, paths, roles)) != by_path:
         readings = read(shapes, typed, rules)

@@ -14,13 +14,12 @@ Split: TypeAlias = int | Sequence[int] | Literal["heads"]
 
 def _whole_numbers(name: str, value: Any) -> int | tuple[int, ...]:
     several = isinstance(value, Sequence) and not isinstance(value, str)
+    each: Any = value if several else [value]
     if name.startswith("split"):
-        each = [_checks.count(name, n) for n in (value if several else [value])]
-    elif all(isinstance(n, numbers.Integral) for n in (value if several else [value])):
-        each = list(map(int, value if several else [value]))
-    else:
+        each = [_checks.count(name, n) for n in each]
+    elif not all(isinstance(n, numbers.Integral) for n in each):
         raise TypeError(f"`{name}` must be a whole number or a list of them, got {value!r}.")
-    return tuple(each) if several else each[0]
+    return tuple(map(int, each)) if several else int(each[0])
 
 
 @dataclass(frozen=True)
