@@ -154,7 +154,8 @@ BAD_FILES = {
     '{"model": {"shapes": {"w": [2, -1]}}}': "`model.shapes.w` must be a list of sizes",
     SAVED.replace('"in_axes": [1]', '"in_axes": [2]'): "`model.typed.a.in_axes`",
     '{"dimension_numbers": {"w": 0}}': "`dimension_numbers.w`",
-    '{"rules": {},}': "not valid JSON.*line 1 column 14",
+    # From 3.13 Python points at the comma, and before that at the brace after it.
+    '{"rules": {},}': "not valid JSON.*line 1 column 1[34]",
     "[]": "must be a JSON object",
 }
 
