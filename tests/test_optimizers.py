@@ -85,6 +85,14 @@ def test_a_ready_optimizer_is_its_chain(optimizer, parts):
         np.testing.assert_allclose(x, by_hand[path], atol=1e-5, err_msg=path)
 
 
+def test_adam_outside_mup_units_keeps_the_scale_and_the_multiplier():
+    """Adam's first step is the gradient's sign, which muP units would divide by the fan-in."""
+    layout = mup.Layout({"w": {"scale": 2, "lr_multiplier": 3}}, step_scaling="optax")
+    grads = {"w": np.float32([[1, -2], [-3, 4]])}
+    new, _ = step_once(mup.adamw(0.1, layout=layout), {"w": 0 * grads["w"]}, grads)
+    np.testing.assert_allclose(new["w"], -0.1 * 2 * 3 * np.sign(grads["w"]), rtol=1e-5)
+
+
 def test_half_precision_gradients_are_widened_before_they_are_squared():
     """In float16, the square of this gradient is 0."""
     params, grads = ({"scale": np.float16([x, -x])} for x in (1, 1e-5))
