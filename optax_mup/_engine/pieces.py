@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mup._engine.job import MATRICES, STATE, Fields
-from optax_mup._spec.param import ParamSpec
+from optax_mup._spec.param import ParamSpec, piece_labels
 
 _OTHER_SIDE = {"u": "v", "v": "u"}
 
@@ -73,6 +73,22 @@ def order(spec: ParamSpec, name: str, rank: int) -> tuple[int, ...]:
     return (0, *(axis + 1 for axis in spec.stack_axes + spec.in_axes + spec.out_axes))
 
 
+def _gather_pieces(spec: ParamSpec, x: Any) -> Any:
+    """Reorders the columns of interleaved pieces, so that each piece lies in one run."""
+    if spec.interleave == 1:
+        return x
+    groups = x.reshape(*x.shape[:2], spec.interleave, -1)
+    parts = jnp.split(groups, np.cumsum(spec.out_sizes[:-1]) // spec.interleave, axis=3)
+    return jnp.concatenate([part.reshape(*x.shape[:2], -1) for part in parts], axis=2)
+
+
+def _interleave_pieces(spec: ParamSpec, x: Any) -> Any:
+    if spec.interleave == 1:
+        return x
+    parts = jnp.split(x, np.cumsum(spec.out_sizes[:-1]), axis=2)
+    return jnp.concatenate([part.reshape(*x.shape[:2], spec.interleave, -1) for part in parts], 3)
+
+
 def cut(spec: ParamSpec, run: Run, name: str, x: Any) -> Any:
     """One run of a stack's field, with a single batch axis. Matrices are still (in, out)."""
     leading = 1 + len(spec.stack_axes)
@@ -83,7 +99,8 @@ def cut(spec: ParamSpec, run: Run, name: str, x: Any) -> Any:
         )
     slices, (rows, columns) = math.prod(x.shape[:leading]), run.shape
     if name in MATRICES:
-        x = x.reshape(slices, sum(spec.in_sizes), sum(spec.out_sizes))[:, run.rows, run.columns]
+        x = x.reshape(slices, sum(spec.in_sizes), sum(spec.out_sizes))
+        x = _gather_pieces(spec, x)[:, run.rows, run.columns]
         if len(spec.out_sizes) > 1:
             x = x.reshape(slices, rows, run.count, columns).swapaxes(1, 2)
         return x.reshape(-1, rows, columns)
@@ -111,7 +128,7 @@ def join(spec: ParamSpec, name: str, batches: Sequence[Any], leading: tuple[int,
                 if across
                 else x.reshape(slices, -1, columns)
             )
-        x = jnp.concatenate(parts, axis=2 if across else 1)
+        x = _interleave_pieces(spec, jnp.concatenate(parts, axis=2 if across else 1))
         return x.reshape(*leading, *(spec.shape[a] for a in spec.in_axes + spec.out_axes))
     if name in _OTHER_SIDE:
         x = jnp.concatenate([x.reshape(slices, -1, *x.shape[2:]) for x in batches], axis=1)
@@ -135,6 +152,13 @@ def piece_index(spec: ParamSpec) -> np.ndarray:
     axes, sizes = (spec.out_axes, spec.out_sizes) if across else (spec.in_axes, spec.in_sizes)
     if len(sizes) == 1:
         return np.zeros((1,) * len(spec.shape), np.int32)
-    index = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    index = piece_labels(sizes, spec.interleave)
     index = index.reshape([spec.shape[axis] for axis in axes]).transpose(np.argsort(axes))
     return np.expand_dims(index, [axis for axis in range(len(spec.shape)) if axis not in axes])
+
+
+def adam_factors(spec: ParamSpec) -> Any:
+    """What muP multiplies Adam's output by, in a shape that broadcasts to the leaf's."""
+    if not spec.piece_scales:
+        return spec.adam_factor
+    return spec.adam_factor * np.array(spec.piece_scales, np.float32)[piece_index(spec)]

@@ -32,7 +32,7 @@ def _is_whole(job: Job) -> bool:
 def _batch_key(spec: ParamSpec) -> ParamSpec:
     """Without its path and numbers, so that the specs of leaves that can be stacked are equal."""
     plain = {"scale": 1.0, "radius": None, "lr_multiplier": 1.0, "step_scaling": "mup"}
-    return dataclasses.replace(spec, path="", **plain)
+    return dataclasses.replace(spec, path="", piece_scales=(), offset=0.0, **plain)
 
 
 def _kind(job: Job, mesh: AbstractMesh) -> Hashable:

@@ -5,7 +5,7 @@ once for all of them.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class Model(NamedTuple):
     specs: tuple[ParamSpec, ...]
     # The tree that the specs were read from, whose structure the states mirror.
     tree: Flat
-    # Empty if `update` was given no params.
+    # As the model uses them, with any offset. Empty if `update` was given no params.
     weights: Arrays
     # Any further keyword arguments of `update`.
     extra: dict[str, Any]
@@ -73,6 +73,12 @@ def widened(arrays: Arrays, like: Arrays) -> Arrays:
     return arrays | {path: x.astype(working_dtype(like[path].dtype)) for path, x in floats.items()}
 
 
+def with_offsets(arrays: Arrays, specs: Sequence[ParamSpec]) -> Arrays:
+    """A gain that the model uses as `1 + g` is bounded and decayed as that sum."""
+    shifted = (spec for spec in specs if spec.offset and spec.path in arrays)
+    return arrays | {spec.path: jnp.asarray(arrays[spec.path]) + spec.offset for spec in shifted}
+
+
 def from_optax(tx: Any) -> FlatTransformation:
     """For one that needs no weights, and keeps nothing for each parameter."""
     return FlatTransformation(lambda _: tx.init({}), lambda new, state, _: tx.update(new, state))
@@ -105,14 +111,16 @@ def on_trees(rule: FlatTransformation, layout: Layout, by_params: bool = False) 
 
     def init(params: optax.Params) -> optax.OptState:
         flat = flatten(params)
-        return rule.init(Model(specs_at_init(flat, layout), flat, flat.arrays, {}))
+        specs = specs_at_init(flat, layout)
+        return rule.init(Model(specs, flat, with_offsets(flat.arrays, specs), {}))
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
         steps, weights = flatten(updates), flatten(params)
         tree = weights if by_params and params is not None else steps
-        model = Model(specs_of(tree, layout), tree, weights.arrays, extra)
+        specs = specs_of(tree, layout)
+        model = Model(specs, tree, with_offsets(weights.arrays, specs), extra)
         new, state = rule.update(steps.arrays, state, model)
         return steps.replace(new), state
 

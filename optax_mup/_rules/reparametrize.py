@@ -11,6 +11,7 @@ from optax_mup._engine import SOLVER_PADDING, Fields, Job, MatrixRule, run_jobs
 from optax_mup._linalg import blocks, products, top
 from optax_mup._linalg.routes import Route
 from optax_mup._rules import norms
+from optax_mup._rules.flat import with_offsets
 from optax_mup._rules.renormalize import Norm
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, as_layout, specs_of
 from optax_mup._trees import flatten, replace_in_model
@@ -66,12 +67,17 @@ def reparametrize(
     check_radius("reparametrize", radius)
     _checks.choice("norm", norm, get_args(Norm))
     flat, jobs = flatten(params), []
-    for spec in specs_of(flat, as_layout(layout)):
+    specs = specs_of(flat, as_layout(layout))
+    weights = with_offsets(flat.arrays, specs)
+    for spec in specs:
         if spec.bounded and spec.radius != "initial":
             rms = norm == "rms" and spec.hidden
             hidden = MatrixRule(_to_rms, entrywise=True) if rms else TO_SPECTRAL_NORM
             rule = hidden if spec.hidden else MatrixRule(_blocks_within)
             bound = (radius if spec.radius is None else spec.radius) * norms.unit(spec, rms)
-            jobs.append(Job(rule, spec, {"weight": flat.arrays[spec.path], "bound": bound}))
-    seen = {p: new["weight"].astype(flat.arrays[p].dtype) for p, new in run_jobs(jobs).items()}
+            jobs.append(Job(rule, spec, {"weight": weights[spec.path], "bound": bound}))
+    found, seen = run_jobs(jobs), {}
+    for spec in (job.spec for job in jobs):
+        weight = found[spec.path]["weight"] - spec.offset
+        seen[spec.path] = weight.astype(flat.arrays[spec.path].dtype)
     return replace_in_model(params, flat, seen)

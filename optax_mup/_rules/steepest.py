@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine import Fields, Job, MatrixRule, piece_index, run_jobs
+from optax_mup._engine import Fields, Job, MatrixRule, adam_factors, piece_index, run_jobs
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS, msign
 from optax_mup._linalg.routes import Route
@@ -52,7 +52,7 @@ def scale_to_units(
         new, jobs = zero_frozen(updates, model), []
         for spec in model.specs:
             if spec.trained and adam(spec):
-                new[spec.path] = new[spec.path] * spec.adam_factor
+                new[spec.path] = new[spec.path] * adam_factors(spec)
             elif spec.trained and steepest(spec):
                 jobs.append(steepest_job(spec, new[spec.path], 1.0, steps))
         signs = run_jobs(jobs, storage)

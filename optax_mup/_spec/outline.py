@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from optax_mup._spec.names.evidence import Reading
 from optax_mup._spec.names.modules import read_modules
 from optax_mup._spec.param import Shape
+from optax_mup._spec.traced import Traced
 from optax_mup._trees import Flat, nnx_of
 
 
@@ -14,6 +15,8 @@ class Outline(NamedTuple):
     masked: tuple[str, ...] = ()
     # What Equinox and NNX layer types say of a path, and into how many pieces they cut it.
     typed: tuple[tuple[str, Reading, int], ...] = ()
+    # What the forward pass showed of each path, if it was read.
+    traced: tuple[tuple[str, Traced], ...] = ()
 
 
 def outline(flat: Flat, model: Any = None) -> Outline:

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 Role = Literal["hidden", "embedding", "head", "gain", "bias"]
 StepScaling = Literal["mup", "optax", "adam_rms"]
 Axes = tuple[int, ...]
@@ -16,6 +18,12 @@ DEFAULT_SCALES: dict[Role, float] = {"head": 8.0}
 
 # The usual RMS of an AdamW update, which Liu et al. (arXiv 2502.16982) make Muon match.
 _ADAM_RMS = 0.2
+
+
+def piece_labels(sizes: tuple[int, ...], interleave: int) -> np.ndarray:
+    """The number of the piece that each feature of a cut side belongs to."""
+    in_group = [size // interleave for size in sizes]
+    return np.tile(np.repeat(np.arange(len(sizes), dtype=np.int32), in_group), interleave)
 
 
 class Piece(NamedTuple):
@@ -65,6 +73,9 @@ class ParamSpec:
       constrained: whether clips, decays and spheres act on it.
       step_scaling: that of the `Layout`.
       reason: why it has this role and these axes.
+      interleave: in how many groups the out pieces take turns, such as the heads of a fused QKV
+        that is laid out as (heads, 3, size). It is 1 if each piece lies in one run.
+      piece_scales: a further factor on `scale` for each out piece. Empty if they are all alike.
     """
 
     path: str
@@ -84,6 +95,14 @@ class ParamSpec:
     step_scaling: StepScaling = "mup"
     reason: str = field(default="", compare=False)
     sharding_hint: ShardingHint = field(default=ShardingHint(), compare=False, repr=False)
+    interleave: int = 1
+    piece_scales: tuple[float, ...] = ()
+    # Whether the forward pass was read for it, and the factors found there, as text.
+    traced: bool = field(default=False, compare=False, repr=False)
+    factors: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    preset: bool = field(default=False, compare=False, repr=False)
+    # Why the reading by name may be wrong. Empty if there is no doubt.
+    doubt: str = field(default="", compare=False, repr=False)
 
     @property
     def hidden(self) -> bool:
@@ -106,10 +125,15 @@ class ParamSpec:
         """Whether each block is a column. Embeddings and biases have one block for each row."""
         return self.role in ("head", "gain")
 
+    @property
+    def _own_scales(self) -> tuple[float, ...]:
+        return self.piece_scales or (1.0,) * len(self.out_sizes)
+
     @functools.cached_property
     def pieces(self) -> list[Piece]:
         if self.hidden:
-            return [self._piece(rows, cols) for rows in self.in_sizes for cols in self.out_sizes]
+            outs = list(zip(self.out_sizes, self._own_scales, strict=True))
+            return [self._piece(rows, cols, own) for rows in self.in_sizes for cols, own in outs]
         if self.blocks_along_out:
             return [self._piece(self.in_sizes[0], 1)]
         return [self._piece(1, self.out_sizes[0])]
@@ -122,15 +146,15 @@ class ParamSpec:
 
     @property
     def adam_factor(self) -> float:
-        """What muP multiplies Adam's output by."""
+        """What muP multiplies Adam's output by, before any `piece_scales`."""
         if self.hidden and self.step_scaling != "mup":
             return self.scale * self.lr_multiplier
         fan_in = sum(self.in_sizes) if self.hidden else self.pieces[0].fan_in
         return self.scale * self.lr_multiplier / fan_in
 
-    def _piece(self, fan_in: int, fan_out: int) -> Piece:
+    def _piece(self, fan_in: int, fan_out: int, own_scale: float = 1.0) -> Piece:
         # The outputs of pieces cut along the input add up, so they share one unit between them.
-        share = self.scale / len(self.in_sizes)
+        share = self.scale * own_scale / len(self.in_sizes)
         size = math.sqrt(fan_out / max(fan_in, 1))
         step = {
             "mup": size,

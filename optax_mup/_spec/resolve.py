@@ -1,7 +1,9 @@
 """Combines inference with the user's rules into one `ParamSpec` for each parameter."""
 
+import dataclasses
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,8 @@ from optax_mup._spec.names.read import NO_RULE, read
 from optax_mup._spec.outline import Outline, outline
 from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Role, Shape
 from optax_mup._spec.patterns import Patterns, match
-from optax_mup._spec.rules import Rule, Split
+from optax_mup._spec.rules import Rule, Split, merge
+from optax_mup._spec.traced import Traced
 from optax_mup._trees import Flat, flatten
 
 
@@ -51,17 +54,22 @@ def _infer(
         if shapes.of.get(path) != shape:
             raise ValueError(
                 f"The layout's `model` has no parameter {path!r} of shape {shape}. Pass the model "
-                "or tree that these parameters come from."
+                "or tree that these parameters come from. A layout from `mup.infer_layout` fits "
+                "only the tree and the size that it was read from, so infer one for each."
             )
     paths, typed = [*shapes.of, *shapes.masked], {path: known for path, known, _ in whole.typed}
-    readings = read(shapes, typed, by_path := match(patterns, paths, {}))
+    traced = dict(whole.traced)
+    typed |= {path: Reading(*known[:4]) for path, known in traced.items()}
+    readings = read(shapes, typed, by_path := match(patterns, paths, {}), traced.keys())
     roles: dict[str, Role] = {p: r.role for p, r in readings.items() if isinstance(r, Reading)}
     # Rules by role select on what the others settled, and may then change it.
     if (rules := match(patterns, paths, roles)) != by_path:
-        readings = read(shapes, typed, rules)
+        readings = read(shapes, typed, rules, traced.keys())
     specs, pieces = [], {path: count for path, _, count in whole.typed if count > 1}
     for (path, shape), dtype in zip(own.shapes, dtypes, strict=True):
         rule, reading = rules.get(path, NO_RULE), readings[path]
+        if known := traced.get(path):
+            rule = merge(Rule(frozen=known.frozen, constrained=not known.preset), rule)
         if not rule.frozen and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
                 f"The parameter {path!r} has dtype {dtype}, but only real floating-point "
@@ -72,7 +80,10 @@ def _infer(
             if not rule.frozen and math.prod(shape):
                 raise _refusal(shapes, layout, path, reading)
             reading = Reading("bias", (), tuple(range(len(shape))), "not trained")
-        specs.append(_spec(path, shape, reading, rule, pieces.get(path), layout))
+        if known:
+            specs.append(_traced_spec(path, shape, reading, rule, known, layout))
+        else:
+            specs.append(_spec(path, shape, reading, rule, pieces.get(path), layout))
     return tuple(specs)
 
 
@@ -162,6 +173,34 @@ def _spec(
     )
 
 
+def _traced_spec(
+    path: str, shape: Shape, reading: Reading, rule: Rule, known: Traced, layout: Layout
+) -> ParamSpec:
+    """With the pieces, the offset and the factors of the forward pass, unless a rule sets them."""
+    as_read = reading.role == "hidden" and reading.out_axes == known.out_axes
+    cut = bool(as_read and known.out_sizes and rule.split_out is None and rule.split_in is None)
+    spec = _spec(path, shape, reading, rule, 1, layout)
+    out_sizes, interleave = (known.out_sizes, known.interleave) if cut else (spec.out_sizes, 1)
+    factors = () if rule.scale else known.factors_for(out_sizes, interleave)
+    scales = [math.prod(own[i] for _, own in factors) for i in range(len(out_sizes))]
+    # Most pieces of a fused weight have no factor of their own.
+    usual = statistics.mode(reversed(scales))
+    return dataclasses.replace(
+        spec,
+        out_sizes=out_sizes,
+        interleave=interleave,
+        scale=spec.scale * usual,
+        piece_scales=tuple(own / usual for own in scales) if len(set(scales)) > 1 else (),
+        offset=known.offset if reading.role == "gain" else 0.0,
+        traced=True,
+        factors=tuple(
+            f"x {'/'.join(f'{x:.4g}' for x in (own if len(set(own)) > 1 else own[:1]))} for {name}"
+            for name, own in factors
+        ),
+        preset=known.preset and rule.role is None,
+    )
+
+
 def _show(path: str, rule: Rule) -> str:
     return f"{{{path!r}: mup.{rule!r}}}"
 
@@ -187,6 +226,7 @@ def headless_warning(flat: Flat, specs: Sequence[ParamSpec]) -> str | None:
         if spec.role == "embedding"
         and not words.is_position_table(spec.path)
         and spec.reason != "set by a rule"
+        and not spec.traced
     ]
     if not tables or flat.masked or any(spec.role == "head" for spec in specs):
         return None

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_mup._engine import adam_factors
 from optax_mup._rules.states import State
 from optax_mup._rules.steepest import scale_by_msign
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout, specs_of
@@ -137,7 +138,7 @@ def check_chain(tx: optax.GradientTransformation, params: Any, *, layout: Layout
             if spec.hidden and any(p.rate is not None for p in up.passages.get(path, [])):
                 if gain is None and moved.any():
                     gain = _nesterov_gain(prober, probe, step, path)
-                adam = [np.sign(gradient) * factor for factor in (1, spec.adam_factor)]
+                adam = [np.sign(gradient) * factor for factor in (1, adam_factors(spec))]
                 directions = [(gain or 1) * gradient, wide(signs[path]), *adam]
                 if implied := list(_implied_rates(moved, directions)):
                     _check_rates(up, step, spec, implied)

@@ -1,5 +1,6 @@
 """Shows how each parameter will be treated, and why."""
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from optax_mup._trees import flatten
 _HEADER = ("parameter", "shape", "role", "in", "out", "stack", "fans", "unit", "why")
 
 _MODEL_DUTIES = """\
-For muP the model itself must do these, since no optimizer can:
+For muP, pass `layout=mup.infer_layout(forward, params, batch)`, or make the model do these:
 - Scale attention logits by 1 / head size. Flax's attention uses 1 / sqrt(head size).
 - If the head is tied to the embedding, scale the logits by 1 / width.
 - Do not multiply the embedding by sqrt(width).
@@ -35,6 +36,9 @@ def _row(spec: ParamSpec) -> list[str]:
     pieces = spec.pieces
     fans = _distinct(f"{piece.fan_in}->{piece.fan_out}" for piece in pieces)
     settings = {
+        f"interleaved in {spec.interleave} groups": spec.interleave > 1,
+        f"used as {spec.offset:g} + g": spec.offset != 0,
+        **dict.fromkeys(spec.factors, True),
         f"scale {spec.scale:g}": spec.scale != 1,
         f"radius {spec.radius}": spec.radius is not None,
         f"learning rate x {spec.lr_multiplier:g}": spec.lr_multiplier != 1,
@@ -53,11 +57,25 @@ def _row(spec: ParamSpec) -> list[str]:
     ]
 
 
+def _factors(specs: Iterable[ParamSpec]) -> str:
+    paths = collections.defaultdict(list)
+    for spec in specs:
+        for factor in spec.factors:
+            paths[factor].append(spec.path)
+    lines = [
+        f"- {factor}: {own[0]}" + (f" and {len(own) - 1} more" if own[1:] else "")
+        for factor, own in paths.items()
+    ]
+    title = "The scales hold these muP factors, so the model needs no edit for them:"
+    return "\n".join([title, *lines]) if lines else "The scales hold no muP factor of the model."
+
+
 def describe(params: Any, *, layout: LayoutLike = None) -> str:
     """A table of each parameter's role, axes, fans and unit, with the reason for the choice.
 
-    It reads only shapes, so the result of `jax.eval_shape` will do. It ends with what the model
-    itself must do for muP.
+    It reads only shapes, so the result of `jax.eval_shape` will do. With a layout from
+    `infer_layout` it shows each muP factor that was found, and otherwise it ends with what the
+    model itself must do.
 
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
@@ -70,5 +88,9 @@ def describe(params: Any, *, layout: LayoutLike = None) -> str:
     warning = headless_warning(flat, specs)
     roles = {spec.role for spec in specs}
     note = f"Warning: {warning}" if warning else "" if roles & {"head", "embedding"} else _NO_HEAD
-    parts = [table(_HEADER, list(map(_row, specs))), note, _MODEL_DUTIES]
+    if any(spec.traced for spec in specs):
+        note, duties = f"Warning: {warning}" if warning else "", _factors(specs)
+    else:
+        duties = _MODEL_DUTIES
+    parts = [table(_HEADER, list(map(_row, specs))), note, duties]
     return Text("\n\n".join(filter(None, parts)))

@@ -1,6 +1,7 @@
 """Draws new weights at their muP size."""
 
 import zlib
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from optax_mup._rules import norms
 from optax_mup._rules.flat import specs_at_init
 from optax_mup._rules.reparametrize import TO_SPECTRAL_NORM, Params, check_radius
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
+from optax_mup._tools import presets
 from optax_mup._trees import flatten, replace_in_model
 
 # In units. At a whole unit, a random embedding drowns what the first layers add to it.
@@ -28,7 +30,7 @@ def _blocks_to(weight: Array, bound: Array) -> Fields:
 
 def _is_drawn(spec: ParamSpec) -> bool:
     # A gain with in axes is a depthwise convolution, whose window does need drawing.
-    return spec.trained and bool(spec.in_axes) and spec.radius != "initial"
+    return spec.trained and bool(spec.in_axes) and spec.radius != "initial" and not spec.preset
 
 
 def _placement(x: Any) -> Any:
@@ -52,6 +54,10 @@ def initialize(
     frozen leaves and those with `Rule(radius="initial")` keep their values. An NNX module gives a
     new module.
 
+    With a layout from `infer_layout`, a gain that holds a muP factor starts at that factor. What
+    the model's author set on purpose is kept: matrices of zeros, sine tables, and values such as
+    temperatures.
+
     Example:
       >>> import jax, jax.numpy as jnp, optax_mup as mup
       >>> params = mup.initialize(jax.random.key(0), {"w": jnp.zeros((16, 64))}, radius=3.0)
@@ -60,7 +66,8 @@ def initialize(
     """
     check_radius("initialize", radius)
     flat = flatten(params)
-    specs = list(filter(_is_drawn, specs_at_init(flat, as_layout(layout))))
+    every = specs_at_init(flat, as_layout(layout))
+    specs = list(filter(_is_drawn, every))
     old = {spec.path: flat.arrays[spec.path] for spec in specs}
     for path, x in flat.arrays.items():
         if path not in old and isinstance(x, jax.ShapeDtypeStruct):
@@ -91,4 +98,11 @@ def initialize(
     # In two programs, so that `resize` finds the noise on the mesh, and no device holds all of it.
     placed = {path: _placement(x) for path, x in old.items()}
     noise = jax.jit(lambda key: {p: draw(key, p) for p in old}, out_shardings=placed)(key)
-    return replace_in_model(params, flat, jax.jit(resize, out_shardings=placed)(noise, radius))
+    new = jax.jit(resize, out_shardings=placed)(noise, radius)
+    if any(spec.traced for spec in every):
+        scaled = [spec for spec in every if spec.path not in old and presets.is_scaled(spec)]
+        given = {spec.path: flat.arrays[spec.path] for spec in specs + scaled}
+        placed = {path: _placement(x) for path, x in given.items()}
+        given = {path: x for path, x in given.items() if not isinstance(x, jax.ShapeDtypeStruct)}
+        new = jax.jit(partial(presets.merge, specs, scaled), out_shardings=placed)(given, new)
+    return replace_in_model(params, flat, new)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from optax_mup import _checks
 from optax_mup._rules import norms
+from optax_mup._rules.flat import with_offsets
 from optax_mup._rules.states import PerMatrixState, State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout, specs_of
 from optax_mup._tables import Rows, table
@@ -139,7 +140,7 @@ def norm_report(
     def rms(spec: ParamSpec) -> bool:
         return spec.path in entries and in_rms(entries[spec.path][0], spec)
 
-    measured, rows = norms.measure(flat.arrays, specs, rms), {}
+    measured, rows = norms.measure(with_offsets(flat.arrays, specs), specs, rms), {}
     for spec in specs:
         norm, unit = np.asarray(measured[spec.path]["norm"]), norms.unit(spec, rms(spec))
         entry = jax.device_get(entries[spec.path][1]) if spec.path in entries else None

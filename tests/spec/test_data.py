@@ -150,7 +150,7 @@ BAD_FILES = {
     '{"rules": []}': "`rules` must be an object",
     '{"rule": {}}': "unknown key 'rule'. Did you mean 'rules'",
     '{"step_scaling": "muP"}': "`step_scaling` must be one of",
-    '{"format": 2, "new": 0}': "`format` is 2.*Upgrade",
+    '{"format": 3, "new": 0}': "`format` is 3.*Upgrade",
     '{"model": {"shapes": {"w": [2, -1]}}}': "`model.shapes.w` must be a list of sizes",
     SAVED.replace('"in_axes": [1]', '"in_axes": [2]'): "`model.typed.a.in_axes`",
     '{"dimension_numbers": {"w": 0}}': "`dimension_numbers.w`",

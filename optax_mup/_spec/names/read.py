@@ -1,7 +1,7 @@
 """Reads a whole model: layer types first, then names, with the user's rules over both."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from optax_mup._spec.names import axes, heads, stacks
 from optax_mup._spec.names.evidence import Reading, Shapes, Unclear
@@ -12,9 +12,14 @@ NO_RULE = Rule()
 
 
 def read(
-    shapes: Shapes, typed: Mapping[str, Reading], rules: Mapping[str, Rule]
+    shapes: Shapes,
+    typed: Mapping[str, Reading],
+    rules: Mapping[str, Rule],
+    traced: Collection[str] = (),
 ) -> dict[str, Reading | Unclear]:
-    shapes = dataclasses.replace(shapes, own=stacks.own_axes(shapes))
+    """`traced` are the paths of `typed` that the forward pass settled, whatever their names."""
+    if len(traced) < len(shapes.of):
+        shapes = dataclasses.replace(shapes, own=stacks.own_axes(shapes))
     biases = [path for path in shapes.of if shapes.kinds[path] == "bias" and path not in typed]
 
     def ruled(path: str, reading: Reading | Unclear) -> Reading | Unclear:
@@ -25,7 +30,9 @@ def read(
         for path in shapes.of.keys() - set(biases)
     }
     readings = dict(sorted(readings.items()))
-    readings |= heads.read_heads(shapes, readings, rules)
+    if len(traced) < len(shapes.of):
+        found = heads.read_heads(shapes, readings, rules)
+        readings |= {path: reading for path, reading in found.items() if path not in traced}
     # Biases come last, so that one rule for a kernel settles its bias too.
     for path in biases:
         kernel = readings.get(shapes.kernel_of.get(path, ""))

@@ -1,0 +1,60 @@
+"""Tells the values that a model's author set on purpose from those that were only drawn."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from optax_mup._linalg.products import working_dtype
+from optax_mup._spec import ParamSpec
+from optax_mup._trees import Arrays
+
+# Neighbouring rows of a sine table have a cosine above 0.8. For random rows it is about 0, with a
+# spread of 1 / sqrt(entries), so a smaller table could pass by chance.
+_SMOOTH, _LEAST_ENTRIES = 0.5, 128
+
+
+def is_set(spec: ParamSpec, x: Array) -> Array:
+    """Whether it is all zeros, as a closed gate is, or a table whose rows vary smoothly."""
+    zero = ~jnp.any(x)
+    rows = max(spec.in_axes, key=spec.shape.__getitem__)
+    if spec.role != "embedding" or spec.shape[rows] < 3 or x.size < _LEAST_ENTRIES:
+        return zero
+    x = x.astype(working_dtype(x.dtype))
+    return zero | (jnp.sum(x * jnp.roll(x, 1, rows)) > _SMOOTH * jnp.sum(x * x))
+
+
+def are_placeholders(arrays: Sequence[Array]) -> Array:
+    """A tree made by `jnp.zeros` or `jnp.ones` gives only its shapes. No author set it."""
+    return jnp.all(jnp.array([jnp.min(x) == jnp.max(x) for x in arrays], bool))
+
+
+def is_scaled(spec: ParamSpec) -> bool:
+    return spec.traced and spec.bounded and spec.scale != 1 and spec.radius != "initial"
+
+
+def _rescaled(spec: ParamSpec, given: Array) -> Array:
+    """A gain of ones becomes its scale, and the rest is kept within one unit.
+
+    Multiplying by the scale would be simpler, but could not be repeated safely.
+    """
+    x = given.astype(working_dtype(given.dtype))
+    if spec.role == "gain":
+        used = x + spec.offset
+        used = jnp.where(jnp.all(used == 1), spec.scale, jnp.clip(used, -spec.scale, spec.scale))
+        return (used - spec.offset).astype(given.dtype)
+    features = math.prod(spec.out_sizes)
+    rms = jnp.sqrt(jnp.sum(x * x, spec.out_axes, keepdims=True) / features)
+    return (x * (spec.scale / jnp.maximum(rms, spec.scale))).astype(given.dtype)
+
+
+def merge(
+    drawn: Sequence[ParamSpec], scaled: Sequence[ParamSpec], given: Arrays, new: Arrays
+) -> Arrays:
+    """The `new` draws, but for what was set on purpose, and the `scaled` gains and biases."""
+    known = [spec for spec in drawn if spec.path in given]
+    real = ~are_placeholders([given[spec.path] for spec in known])
+    kept = {spec.path: real & is_set(spec, given[spec.path]) for spec in known if spec.traced}
+    new = new | {path: jnp.where(keep, given[path], new[path]) for path, keep in kept.items()}
+    return new | {spec.path: _rescaled(spec, given[spec.path]) for spec in scaled}
