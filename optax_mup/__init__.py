@@ -9,7 +9,7 @@ from optax_mup._rules.renormalize import renormalize
 from optax_mup._rules.reparametrize import reparametrize
 from optax_mup._rules.sphere import spectral_sphere_retract
 from optax_mup._rules.steepest import scale_by_msign
-from optax_mup._spec import Layout, ParamSpec, Rule, resolve
+from optax_mup._spec import Layout, ParamSpec, Rule, infer_layout, resolve
 from optax_mup._tools.chain_check import check_chain
 from optax_mup._tools.coord.check import coord_check
 from optax_mup._tools.describe import describe
@@ -29,6 +29,7 @@ __all__ = [
     "describe",
     "diagnostics",
     "hyperball",
+    "infer_layout",
     "initialize",
     "mclip",
     "msign",

@@ -4,3 +4,4 @@ from optax_mup._spec.layout import Layout, LayoutLike, as_layout
 from optax_mup._spec.param import DEFAULT_RADIUS, ParamSpec
 from optax_mup._spec.resolve import headless_warning, resolve, specs_of
 from optax_mup._spec.rules import Rule
+from optax_mup._spec.trace.infer import infer_layout

@@ -1,0 +1,1 @@
+"""Reads what each parameter is from the jaxpr of the forward pass."""

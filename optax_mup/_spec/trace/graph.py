@@ -1,0 +1,191 @@
+"""A jaxpr as one flat graph, with the bodies of calls, loops and branches written in place."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from optax_mup import _checks
+from optax_mup._spec.param import Shape
+from optax_mup._spec.trace import constants
+
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "remat", "checkpoint"}
+_CUSTOM = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"}
+_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
+_RANDOM = {"random_bits", "threefry2x32", "rng_bit_generator"}
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One array, and the operation that makes it."""
+
+    op: str
+    params: dict[str, Any]
+    inputs: list["Node"]
+    shape: Shape
+    # Its place in the graph. Only a loop's carry has an input that comes later.
+    order: int
+    # Whether a gradient can pass through it.
+    floating: bool
+    # The equation, and which of its results this is.
+    equation: Any = None
+    result: int = 0
+    # How often it runs, within the loops around it.
+    repeats: int = 1
+    # What it depends on: parameters, the arguments, arrays that the function closes over, a loop's
+    # step, random numbers.
+    learned: bool = False
+    data: bool = False
+    captured: bool = False
+    looped: bool = False
+    random: bool = False
+    # Its entries, if they are known and either all equal or a ramp of indices.
+    value: np.ndarray | None = None
+    # Whether the outputs have a gradient for it, and the nodes through which they have.
+    live: bool = False
+    users: list["Node"] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def constant(self) -> float | None:
+        return None if self.value is None or self.value.ndim else float(self.value)
+
+    def __repr__(self) -> str:
+        return f"{self.op}#{self.order}{list(self.shape)}"
+
+
+def ancestors(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """`starts` and all that they are made from, as far as nodes pass the test."""
+    found, waiting = set(), list(starts)
+    while waiting:
+        if (node := waiting.pop()) not in found and passes(node):
+            found.add(node)
+            waiting += node.inputs
+    return found
+
+
+class Graph:
+    """The first inputs of `closed` are the parameters, in the order of `paths`.
+
+    In a graph that is `runnable`, every node is what its equation makes of its inputs, so loops
+    stay closed.
+    """
+
+    def __init__(self, closed: Any, paths: Sequence[str], runnable: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self._runnable, self._repeats, self._custom = runnable, 1, False
+        self.inputs = [self._add("input", [], var.aval) for var in closed.jaxpr.invars]
+        self.params = dict(zip(paths, self.inputs, strict=False))
+        for i, node in enumerate(self.inputs):
+            node.learned = i < len(paths) and node.floating
+            node.data = not node.learned
+        self.outputs = self._inline(closed, self.inputs)
+        live = ancestors(self.outputs, lambda node: node.floating and node.op != "stop_gradient")
+        for node in self.nodes:
+            node.live = node in live
+            for source in dict.fromkeys(node.inputs) if node.live else ():
+                source.users.append(node)
+
+    def _add(self, op: str, inputs: list[Node], aval: Any, **params: Any) -> Node:
+        dtype = getattr(aval, "dtype", np.dtype(bool))
+        # A custom derivative may pass a gradient through integers, as quantisation does.
+        floating = jnp.issubdtype(dtype, jnp.number if self._custom else jnp.inexact)
+        shape = tuple(getattr(aval, "shape", ()))
+        node = Node(op, params, inputs, shape, len(self.nodes), floating, repeats=self._repeats)
+        for source in inputs:
+            node.learned |= source.learned
+            node.data |= source.data
+            node.captured |= source.captured
+            node.looped |= source.looped
+            node.random |= source.random
+        node.random = (node.random or op in _RANDOM) and not node.learned
+        self.nodes.append(node)
+        return node
+
+    def _given(self, value: Any, aval: Any) -> Node:
+        node = self._add("given", [], aval, value=value)
+        plain = node.floating or jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer)
+        if node.size == 1 and plain and not _checks.is_traced(value):
+            node.value = np.abs(x) if np.iscomplexobj(x := np.asarray(value)) else x.astype(float)
+            node.value = node.value.reshape(())
+        node.captured = node.value is None
+        return node
+
+    def _inline(self, body: Any, inputs: Sequence[Node]) -> list[Node]:
+        jaxpr, given = getattr(body, "jaxpr", body), getattr(body, "consts", ())
+        known = {v: self._given(x, v.aval) for v, x in zip(jaxpr.constvars, given, strict=True)}
+        known |= zip(jaxpr.invars, inputs, strict=True)
+
+        def read(var: Any) -> Node:
+            return self._given(var.val, var.aval) if isinstance(var, Literal) else known[var]
+
+        for equation in jaxpr.eqns:
+            results = self._equation(equation, list(map(read, equation.invars)))
+            known |= zip(equation.outvars, results, strict=True)
+        return list(map(read, jaxpr.outvars))
+
+    def _equation(self, equation: Any, inputs: list[Node]) -> list[Node]:
+        op, params = equation.primitive.name, equation.params
+        avals = [var.aval for var in equation.outvars]
+        if op in _CALLS and params.get("name") in ("softplus", "logaddexp") and not self._runnable:
+            # Its body would look like any other nonlinearity.
+            return [self._add("softplus", inputs, aval) for aval in avals]
+        if op in _CALLS or op in _CUSTOM:
+            outer, self._custom = self._custom, self._custom or op.startswith("custom_vjp")
+            results = self._inline(next(params[key] for key in _BODIES if key in params), inputs)
+            self._custom = outer
+            return results
+        if op == "cond":
+            sides = zip(*(self._inline(b, inputs[1:]) for b in params["branches"]), strict=True)
+            pairs = zip(sides, avals, strict=True)
+            return [self._add("select_n", [inputs[0], *each], aval) for each, aval in pairs]
+        if not self._runnable:
+            if op == "optimization_barrier":
+                return inputs
+            if op == "scan":
+                return self._scan(params["jaxpr"], inputs, avals, params["length"])
+            if op == "while":
+                return self._scan(params["body_jaxpr"], inputs[params["cond_nconsts"] :], avals, 1)
+            if op == "shard_map":
+                body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
+                pairs = zip(inputs, body.invars, strict=True)
+                parts = self._inline(body, [self._add("shard", [x], v.aval) for x, v in pairs])
+                return [self._add("shard", [x], aval) for x, aval in zip(parts, avals, strict=True)]
+        op = "copy" if op == "stop_gradient" and self._custom else op
+        results = [self._add(op, inputs, aval) for aval in avals]
+        for i, node in enumerate(results):
+            node.params, node.equation, node.result = params, equation, i
+            node.value = constants.fold(op, [x.value for x in inputs], params, avals[i])
+        return results
+
+    def _scan(self, body: Any, inputs: list[Node], avals: list[Any], length: int) -> list[Node]:
+        """Writes the body once. What is scanned over has one axis fewer inside it."""
+        ins, outs = body.jaxpr.invars, body.jaxpr.outvars
+        scanned = sum(len(x.shape) > v.aval.ndim for x, v in zip(inputs, ins, strict=True))
+        carried = sum(a.ndim == v.aval.ndim for a, v in zip(avals, outs, strict=True))
+        first, inner = len(ins) - scanned - carried, list(inputs)
+        for i in range(first, len(ins)):
+            if i < first + carried and outs[i - first] is ins[i]:
+                continue
+            op = "carry" if i < first + carried else "scanned"
+            inner[i] = node = self._add(op, [inputs[i]], ins[i].aval)
+            node.looped = True
+            if op == "carry" and node.floating:
+                node.learned, node.data, node.random = any(x.learned for x in inputs), True, False
+        outer, self._repeats = self._repeats, self._repeats * length
+        results = self._inline(body, inner)
+        self._repeats = outer
+        for start, node, last in zip(
+            inputs[first:], inner[first:], results[:carried], strict=False
+        ):
+            if node is not start:
+                node.inputs.append(last)
+        stacked = zip(results[carried:], avals[carried:], strict=True)
+        return results[:carried] + [self._add("collected", [x], aval) for x, aval in stacked]

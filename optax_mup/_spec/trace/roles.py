@@ -1,0 +1,171 @@
+"""From a parameter's uses to its role, its axes and its pieces."""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+from optax_mup._spec.names.evidence import Unclear
+from optax_mup._spec.param import Role, Shape
+from optax_mup._spec.rules import Rule
+from optax_mup._spec.trace import ops
+from optax_mup._spec.trace.graph import Graph, ancestors
+from optax_mup._spec.trace.outputs import Output, Pieces, pieces
+from optax_mup._spec.trace.structure import Structure
+from optax_mup._spec.trace.uses import Use, Uses
+from optax_mup._spec.traced import Traced
+
+UNUSED = "the outputs do not depend on it"
+
+
+class Opaque(NamedTuple):
+    """It enters this kernel, whose inside cannot be seen."""
+
+    op: str
+
+
+def _traced(
+    role: Role, shape: Shape, ins: set[int], outs: set[int], reason: str, **rest: object
+) -> Traced:
+    """Axes of length 1 leave no trace. They go where a side would be empty, or else to the input."""
+    ins, outs = set(ins), set(outs)
+    ones = [axis for axis, size in enumerate(shape) if size == 1]
+    if role in ("gain", "bias") and not ins:
+        outs |= set(ones)
+    else:
+        outs |= set() if outs else {ones.pop()} if ones else set()
+        ins |= set(ones)
+    return Traced(role, tuple(sorted(ins)), tuple(sorted(outs)), reason, **rest)  # pyright: ignore
+
+
+class Roles:
+    """The reading of every parameter of a graph, in `found`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.uses = graph, Uses(graph)
+        self.structure = Structure(graph, self.uses)
+        every = [use for own in self.uses.by_path.values() for use in own if not use.inner]
+        # A vector has no pieces and no stack to find.
+        self.outputs = {
+            use: Output(use, self.uses, self.structure)
+            for use in every
+            if use.kind == "product"
+            or (use.kind in ("lookup", "gain", "window") and len(use.outs) > 1)
+        }
+        self._stacks: dict[str, set[int]] = collections.defaultdict(set)
+        self._makers: dict[Use, Use] = {}
+        for use, output in self.outputs.items():
+            shape = graph.params[use.path].shape
+            whole = {d.axes[0] for d in output.experts if d.size == shape[d.axes[0]]}
+            self._stacks[use.path] |= whole
+            for path, axes in output.later_experts:
+                self._stacks[path] |= axes
+            for later in (x for node in output.views for x in self.uses.by_node(node, "bias")):
+                # The nearest weight before a bias is the one that it belongs to.
+                if self._makers.setdefault(later, use).node.order < use.node.order:
+                    self._makers[later] = use
+        self._reached = ancestors(graph.outputs, lambda _: True)
+        self.found = {path: self._read(path) for path in graph.params}
+
+    def _read(self, path: str) -> Traced | Unclear | Opaque:
+        node, uses = self.graph.params[path], self.uses.by_path[path]
+        shape, every = node.shape, set(range(len(node.shape)))
+        if not uses or not node.size:
+            reason = "no gradient reaches it" if node in self._reached else UNUSED
+            return _traced("bias", shape, set(), every, reason, frozen=bool(node.size))
+        use, stack = uses[0], self._stacks[path]
+        ins, outs = use.ins - stack, use.outs - stack
+        if use.kind == "kernel":
+            return Opaque(use.node.op)
+        if use.kind == "unknown":
+            return self._unclear(shape, uses)
+        if use.kind == "product":
+            return self._matrix(shape, [u for u in uses if u.ins == use.ins], ins, outs)
+        if use.kind == "window":
+            return _traced("gain", shape, ins, outs, "a gain with a window, one for each channel")
+        if use.kind == "preset":
+            how = "is an output" if use.node in self.uses.held else f"enters `{use.node.op}`"
+            return _traced("bias", shape, set(), outs, f"a set value: it {how}", preset=True)
+        if use.kind == "lookup":
+            tied = any(own.kind == "product" for own in uses)
+            reason = "a table that is looked up" + ", and tied to a product" * tied
+            traced = _traced("embedding", shape, ins, outs, reason)
+        elif use.kind == "gain":
+            offset = use.held.offset
+            traced = _traced("gain", shape, set(), outs, "multiplies an activation", offset=offset)
+        else:
+            traced = self._added(shape, uses)
+        direct = use.kind != "lookup" and use.node in self.structure.logits
+        if direct or (use.kind != "gain" and self.structure.only_squashed(use.node)):
+            reason = "a set value: it acts on logits, or on the input of `exp` or the like"
+            return traced._replace(reason=reason, preset=True)
+        return traced
+
+    def _unclear(self, shape: Shape, uses: list[Use]) -> Unclear:
+        ops_met = ", ".join(dict.fromkeys(f"`{use.node.op}`" for use in uses))
+        if uses[0].ins:
+            reason = "one of its axes is reshaped into parts that a product treats differently"
+        else:
+            reason = f"it enters only {ops_met}, which shows no role"
+        if len(shape) < 2:
+            return Unclear(
+                reason, Rule("bias", out_axes=tuple(range(len(shape))), constrained=False)
+            )
+        return Unclear(reason, Rule("hidden", in_axes=-2, out_axes=-1))
+
+    def _matrix(self, shape: Shape, uses: list[Use], ins: set[int], outs: set[int]) -> Traced:
+        use, structure = uses[0], self.structure
+        product = "convolution" if use.node.op == "conv_general_dilated" else "product"
+        if not use.inner and all(own.node in structure.last for own in uses):
+            return _traced("head", shape, ins, outs, f"the last {product} before the output")
+        followed = [self.outputs[own] for own in uses if own in self.outputs]
+        if any("query" in output.places for output in followed):
+            # `w[0]`, `w[1]` and `w[2]` on one input are a fused QKV, whose query needs its own scale.
+            for a, b in itertools.pairwise(uses):
+                starts = zip(a.view.starts, b.view.starts, strict=True)
+                differ = {axis for axis, (i, j) in enumerate(starts) if i != j}
+                same = (
+                    a.operand and b.operand and ops.origin(a.operand)[-1] in ops.origin(b.operand)
+                )
+                outs = outs | (differ - ins) if same else outs
+        traced = _traced("hidden", shape, ins, outs, f"a {product} with an activation")
+        places = collections.defaultdict(set)
+        for place, selections in (item for output in followed for item in output.places.items()):
+            for selection in selections:
+                places[place].add(frozenset(cut for cut in selection if cut.axis in outs))
+        experts = frozenset(d for output in followed for d in output.experts if d.axes[0] in outs)
+        where = frozenset(map(frozenset, places.values()))
+        cut = pieces(shape, traced.out_axes, where, experts, use.groups) if outs else Pieces()
+        kinds = [name for name in ("query", "key", "value") if name in places]
+        notes = {
+            f"attention's {', '.join(kinds)}": bool(kinds),
+            "one of two factors": bool(use.held.summed),
+            "a stack of experts": bool(self._stacks[use.path]),
+            f"its output goes {len(cut.sizes)} ways": bool(cut.sizes) and use.groups == 1,
+            f"{use.groups} groups": use.groups > 1,
+        }
+        reason = "; ".join([traced.reason, *(note for note, holds in notes.items() if holds)])
+        return traced._replace(reason=reason, out_sizes=cut.sizes, interleave=cut.interleave)
+
+    def _added(self, shape: Shape, uses: list[Use]) -> Traced:
+        """A bias is the same at every position. A table of positions or tokens has rows."""
+        use = uses[0]
+        view, rows = use.view, set()
+        features = own = view.axes()
+        if len(own) > 1:
+            features = {max(own)}
+            if maker := self._makers.get(use):
+                made = next(iter(self.outputs[maker].views[use.node]))
+                dims = {dim: made.axes([dim]) for dim in range(len(made.dims))}
+                outs = maker.outs - self._stacks[maker.path]
+                features = view.axes(dim for dim in dims if dims[dim] & outs) or features
+                own = own - view.axes(dim for dim in dims if dims[dim] and not dims[dim] & outs)
+            rows = own - features
+        # Of a table of positions, a sequence of one token takes a single row.
+        cuts = {cut.axis for cut in view.selection} - view.axes()
+        rows |= {axis for axis in cuts if len({u.view.starts[axis] for u in uses}) == 1}
+        if use.kind == "token" and len(shape) > 1 and (rows or 1 in shape):
+            return _traced("embedding", shape, rows, features, "stands in for activations")
+        if rows:
+            return _traced("embedding", shape, rows, features, "a table added to an activation")
+        reason = "added to an activation" if use.kind == "bias" else "stands in for an activation"
+        return _traced("bias", shape, set(), features, reason)

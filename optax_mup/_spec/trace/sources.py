@@ -1,0 +1,84 @@
+"""For each activation, the parameters that it is proportional to, and by what constant."""
+
+from typing import NamedTuple
+
+from optax_mup._spec.trace import ops
+from optax_mup._spec.trace.graph import Node
+from optax_mup._spec.trace.roles import Roles
+from optax_mup._spec.trace.uses import Use
+from optax_mup._spec.trace.views import Selection
+from optax_mup._spec.traced import Traced
+
+
+class Source(NamedTuple):
+    multiplier: float
+    # Which of the parameter's features these are. None stands for all.
+    selections: frozenset[Selection] | None = None
+
+
+# The key None stands for a norm with no gain, whose size no parameter can change.
+Sources = dict[Use | None, Source]
+
+# A small input to each of these gives a proportionally small output.
+_PROPORTIONAL = ops.MOVES | ops.JOINS | ops.SUMS | ops.COMPLEX | ops.CLIPS
+_PROPORTIONAL |= {"neg", "gather", "reduce_sum", "sort", "tanh", "psum", "psum_invariant", "carry"}
+_PROPORTIONAL |= {"all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute"}
+
+
+def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
+    found: Sources = {}
+    for use, source in (item for part in parts for item in part.items()):
+        if use not in found or found[use].multiplier < source.multiplier * factor:
+            found[use] = source._replace(multiplier=source.multiplier * factor)
+    return found
+
+
+def find_sources(roles: Roles) -> dict[Node, Sources]:
+    """Leaves out the activations that no parameter scales, such as the stream or a softmax."""
+    known: dict[Node, Sources] = {}
+    # Flax multiplies a norm's gain with its statistic first, and then with the activation.
+    gained_statistics: set[Node] = set()
+
+    def adjustable(use: Use) -> bool:
+        found = roles.found[use.path]
+        return isinstance(found, Traced) and not found.preset and not use.inner
+
+    def multiplied(node: Node, operands: list[Node]) -> Sources | None:
+        for x in operands:
+            if not gained_statistics.isdisjoint(ops.origin(x)):
+                return known.get(x)
+            if node.op not in ops.DOTS and (size := ops.norm_size(x)):
+                return {None: Source(size)}
+        # A gate is the smaller of the two, and is best left as its author made it.
+        able = [x for x in (operands[:1] if node.op == "div" else operands) if x in known]
+        return known[max(able, key=lambda x: x.size)] if able else None
+
+    def of(node: Node) -> Sources | None:
+        uses = list(filter(adjustable, roles.uses.by_node(node)))
+        own: Sources = {use: Source(abs(use.held.multiplier)) for use in uses}
+        if any(use.kind not in ("bias", "token") for use in uses):
+            if uses[0].kind == "gain" and uses[0].operand and ops.norm_size(uses[0].operand):
+                gained_statistics.add(node)
+            return own
+        operands = [x for x in ops.learned(node) if x in roles.uses.active and x.order < node.order]
+        if scaled := ops.constant_factor(node):
+            return _joined([known[scaled[0]]], scaled[1]) if scaled[0] in known else None
+        if node.op in ops.DOTS or node.op in ("mul", "div"):
+            return multiplied(node, operands) if len(operands) > 1 else known.get(*operands, None)
+        shifted = node.op in ops.SUMS and any(x.constant for x in node.inputs)
+        if node.op not in _PROPORTIONAL or shifted or node in roles.structure.residuals:
+            return None
+        if not all(x in known for x in operands):
+            return None
+        return _joined([own, *(known[x] for x in operands)])
+
+    for node in roles.structure.nodes:
+        takes = node.learned and node in roles.uses.active
+        has_input = roles.uses.by_node(node) or not roles.uses.active.isdisjoint(ops.learned(node))
+        if takes and has_input and (found := of(node)):
+            known[node] = dict(found)
+            for use, source in found.items():
+                if use in roles.outputs and (views := roles.outputs[use].views.get(node)):
+                    selections = frozenset(view.selection for view in views)
+                    known[node][use] = source._replace(selections=selections)
+    return known
