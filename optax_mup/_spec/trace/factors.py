@@ -45,7 +45,7 @@ class Factors:
                 name = f"a depth of {length} residual branches"
                 if not self._scale(residual.branch, BASE_BRANCHES / length, name):
                     self._miss(residual.branch, BASE_BRANCHES / length, "a residual branch")
-        for use in self._last_products():
+        for use in self.last_products():
             if self._traced[use.path].role == "embedding":
                 self._scale_tied(use)
 
@@ -64,6 +64,10 @@ class Factors:
             for piece in (self._pieces(use, source) if use else [0])
         ]
         return max(sizes, default=None)
+
+    def source(self, node: Node) -> str:
+        """The path of a parameter that sets an activation's size, if there is one."""
+        return next((use.path for use in self._sources.get(node, ()) if use), "")
 
     def after(self, use: Use) -> tuple[Node, float, list[Node]]:
         """The use's result after the constants on all of it, their product, and the way there."""
@@ -101,7 +105,7 @@ class Factors:
         firsts = Pieces(traced.out_sizes, traced.interleave).firsts
         return [i for i, first in enumerate(firsts) if mask[first]]
 
-    def _last_products(self) -> list[Use]:
+    def last_products(self) -> list[Use]:
         structure, uses = self._roles.structure, self._roles.uses
         ends = (node for node in structure.nodes if node in structure.last)
         return [use for node in ends for use in uses.by_node(node, "product") if not use.inner]

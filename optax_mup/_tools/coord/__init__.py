@@ -1,1 +1,1 @@
-"""The coordinate check: how activations and their changes depend on the width."""
+"""The coordinate check: how activations and their changes depend on the width and the depth."""

@@ -1,15 +1,14 @@
 """The picture of a coordinate check. Matplotlib is optional, so this is imported on demand."""
 
 import io
-from typing import TYPE_CHECKING
+import textwrap
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from optax_mup._tables import literal
-
-if TYPE_CHECKING:
-    from optax_mup._tools.coord.report import CoordCheck
+from optax_mup._tools.coord.report import BY_DEPTH, CoordCheck
 
 # Matplotlib's cycle has ten colours, of which the eighth is the grey of the layers that pass.
 _NAMED = 7
@@ -23,28 +22,35 @@ class _Picture(Figure):
         return buffer.getvalue()
 
 
-def draw(check: "CoordCheck") -> Figure:
-    figure = _Picture(figsize=(13, 4.4), layout="constrained")
-    panels, named = figure.subplots(1, 3, sharey=True), list(check.offenders)[:_NAMED]
-    styles = {name: (f"C{i}", literal(name), 2) for i, name in enumerate(named)}
+def _draw_row(panels: Any, check: CoordCheck, axis: str, sizes: tuple[int, ...]) -> None:
+    layers = {name: x for name, x in check.items() if name.endswith(BY_DEPTH) == (axis == "depth")}
+    wrong = [name for name in (*check.offenders, *check.doubts) if name in layers]
+    styles = {name: (f"C{i}", literal(name), 2) for i, name in enumerate(wrong[:_NAMED])}
     lines = {}
-    for name, layer in check.items():
-        fails = name in check.offenders
-        other = ("black", "later layers that fail", 0.6) if fails else ("C7", "layers that pass", 1)
+    for name, layer in layers.items():
+        other = ("black", "later ones", 0.6) if name in wrong else ("C7", "layers that pass", 1)
         colour, label, weight = styles.get(name, other)
         curves = (layer.size[:, 0], layer.size[:, -1], layer.change[:, -1])
         for axes, values in zip(panels, curves, strict=True):
             if np.any(np.isfinite(values) & (values > 0)):
-                (lines[label],) = axes.plot(check.widths, values, ".-", color=colour, lw=weight)
-    steps = next(iter(check.values())).size.shape[1] - 1
+                (lines[label],) = axes.plot(sizes, values, ".-", color=colour, lw=weight)
+    steps = next(iter(layers.values())).size.shape[1] - 1
     titles = ("Size before training", f"Size after step {steps}", f"Change after step {steps}")
     for axes, title in zip(panels, titles, strict=True):
-        axes.set(title=title, xlabel="width", xscale="log")
+        axes.set(title=title, xlabel=axis, xscale="log")
         if axes.lines:
             axes.set_yscale("log")
-        axes.set_xticks(check.widths, [str(width) for width in check.widths])
+        axes.set_xticks(sizes, list(map(str, sizes)))
         axes.set_xticks([], minor=True)
     panels[0].set_ylabel("RMS")
     panels[-1].legend(lines.values(), lines, fontsize="small", loc=(1.02, 0))
-    figure.suptitle(literal(check.verdict))
+
+
+def draw(check: CoordCheck) -> Figure:
+    sweeps = {k: x for k, x in (("width", check.widths), ("depth", check.depths)) if len(x) > 1}
+    figure = _Picture(figsize=(13, 0.6 + 3.8 * len(sweeps)), layout="constrained")
+    rows = figure.subplots(len(sweeps), 3, sharey="row", squeeze=False)
+    for panels, (axis, sizes) in zip(rows, sweeps.items(), strict=True):
+        _draw_row(panels, check, axis, sizes)
+    figure.suptitle(literal(textwrap.fill(check.verdict, 150)), fontsize="medium")
     return figure

@@ -1,113 +1,170 @@
-"""From measurements at several widths to slopes and a verdict."""
+"""The result of a coordinate check: a table, and a verdict with a cause and a remedy."""
 
 import math
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Literal
 
 from optax_mup._tables import Rows, table
+from optax_mup._tools.coord import slopes
+from optax_mup._tools.coord.slopes import ATTENTION, EMBEDDING, LOGITS, Finding, Layer, Measures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# By layer, its "size" and its "change" before training and after each step.
-Measures = dict[str, dict[str, list[float]]]
-_LOGITS_START = -0.5
+BY_DEPTH = ", by depth"
+_INFER = "Give the layout from `mup.infer_layout` to both `mup.initialize` and the optimizer"
+_BY_SYMPTOM = {
+    "infinite": ("training diverged", "Lower the learning rate"),
+    "still": (
+        "the rate is 0 or tiny, a parameter is frozen, or a gate that starts at zero is still shut",
+        "Take more steps at a higher rate, with no warm-up and nothing frozen",
+    ),
+    "noise": ("noise", "Use more seeds, larger batches or a wider range of sizes"),
+    "narrow": ("the smallest models are too small", "Start from a larger size"),
+}
+_BY_KIND = {
+    EMBEDDING: ("the model multiplies its embedding by a power of the width", "remove that factor"),
+    ATTENTION: (
+        "the logits are divided by the root of the head size",
+        "divide them by the head size itself",
+    ),
+    LOGITS: (
+        "the logits are tied and not divided by the width, or the head is not read as one",
+        "divide tied logits by the width",
+    ),
+}
 
 
-class Layer(NamedTuple):
-    # By width, and by step from 0.
-    size: np.ndarray
-    change: np.ndarray
-    # By step. NaN where a value is 0 or not finite.
-    size_slope: np.ndarray
-    change_slope: np.ndarray
+def _advice(finding: Finding, kind: str, by_depth: bool) -> tuple[str, str]:
+    """The likely cause, and the remedy."""
+    if finding.symptom in _BY_SYMPTOM:
+        return _BY_SYMPTOM[finding.symptom]
+    if by_depth:
+        cause = "the residual branches are not scaled by 1 / layers, or are scaled twice"
+        return cause, f"{_INFER}, or scale them so in the model"
+    if finding.symptom != "fades" and kind in _BY_KIND:
+        cause, edit = _BY_KIND[kind]
+        return cause, f"{_INFER}, or {edit}"
+    if finding.symptom == "large":
+        return "the weights or a constant on them do not start at their muP size", _INFER
+    cause = "a parameter has the wrong role, or the optimizer's steps are not in muP units"
+    return cause, f"{_INFER}, and read `mup.describe`"
 
 
-def _slopes(widths: tuple[int, ...], values: np.ndarray) -> np.ndarray:
-    x = np.log(widths) - np.mean(np.log(widths))
-    return x @ np.log(np.where((values > 0) & (values < math.inf), values, math.nan)) / (x @ x)
-
-
-def _still_small(layer: Layer, tolerance: float) -> bool:
-    """Whether these are logits whose change still fades, but no faster than their start.
-
-    Their random part is `width^-0.5` of what they learn in the end, and dominates until then.
-    """
-    start, change = layer.size_slope[0], layer.change_slope[-1]
-    return abs(start - _LOGITS_START) <= tolerance and start - tolerance <= change < -tolerance
-
-
-def _fault(layer: Layer, tolerance: float) -> str | None:
-    if not np.isfinite(layer.size).all():
-        return "its output is not finite"
-    start, end, change = layer.size_slope[0], layer.size_slope[-1], layer.change_slope[-1]
-    if start > tolerance:
-        return f"its size before training grows as width^{start:+.2f}"
-    if abs(change) > tolerance and not _still_small(layer, tolerance):
-        return f"its change {'grows' if change > 0 else 'fades'} as width^{change:+.2f}"
-    if end > tolerance:
-        return f"its size grows as width^{end:+.2f}"
-    # A layer that changes at no width is frozen, or has no parameters before it.
-    if math.isnan(change) and layer.change[:, -1].any():
-        return "it changes at some widths and not at others"
-    return None
+def _shared(axis: str, measured: Mapping[int, Measures]) -> list[str]:
+    """The layers of every size. A cache of an earlier release has fewer than a new measurement."""
+    names = {size: set(measures) for size, measures in measured.items()}
+    current = {
+        s: own for s, own in names.items() if any("sizes" in x for x in measured[s].values())
+    }
+    (first, expected), *rest = (current or names).items()
+    for size, own in rest:
+        if odd := own ^ expected:
+            raise ValueError(
+                f"The layer {min(odd)!r} is at only one of the {axis}s {first} and {size}. Make "
+                f"`build` change nothing but the {axis}."
+            )
+    return [name for name in measured[first] if all(name in own for own in names.values())]
 
 
 class CoordCheck(Rows[Layer]):
     """`Layer`s by name, in the order in which they are computed. It prints as a table."""
 
-    def __init__(self, measured: Mapping[int, Measures], tolerance: float) -> None:
-        self.widths, self._rows = tuple(measured), {}
-        first = measured[self.widths[0]]
-        for width, measures in measured.items():
-            if odd := measures.keys() ^ first.keys():
+    def __init__(
+        self, by_width: Mapping[int, Measures], by_depth: Mapping[int, Measures], tolerance: float
+    ) -> None:
+        self.widths, self.depths, self._tolerance = tuple(by_width), tuple(by_depth), tolerance
+        self._rows, self._findings, self._facts, self._divided = {}, {}, {}, set()
+        if len(by_width) > 1:
+            self._add("width", by_width, "")
+        if by_depth:
+            pooled = {depth: slopes.pooled(measures) for depth, measures in by_depth.items()}
+            self._add("depth", pooled, BY_DEPTH)
+            if not any(name.endswith(BY_DEPTH) for name in self):
                 raise ValueError(
-                    f"The layer {min(odd)!r} is at only one of the widths {self.widths[0]} and "
-                    f"{width}. Make `build` change nothing but the width."
+                    "`depths` needs a model with logits or a residual stream to watch."
                 )
-        for name in first:
-            size, change = (
-                np.array([measures[name][kind] for measures in measured.values()], float)
-                for kind in ("size", "change")
-            )
-            slopes = (_slopes(self.widths, values) for values in (size, change))
-            self._rows[name] = Layer(size, change, *slopes)
-        faults = {name: _fault(layer, tolerance) for name, layer in self.items()}
-        # What is wrong with each layer that fails.
-        self.offenders = {name: fault for name, fault in faults.items() if fault}
-        self._tolerance = tolerance
+        # What is wrong with each layer that fails, and what is open for each that is in doubt.
+        self.offenders = {name: x.text for name, x in self._findings.items() if x.certain}
+        self.doubts = {name: x.text for name, x in self._findings.items() if not x.certain}
+
+    def _add(self, axis: str, measured: Mapping[int, Measures], suffix: str) -> None:
+        sizes = tuple(measured)
+        for name in _shared(axis, measured):
+            rows = [measures[name] for measures in measured.values()]
+            finding = slopes.judge(axis, sizes, rows, self._tolerance)
+            # A layer that holds a muP factor for a later one shrinks with it, as it should.
+            shrinks = finding or slopes.still_small(slopes.fit(sizes, rows), self._tolerance)
+            if shrinks and len({row.get("factor", 1) for row in rows}) > 1:
+                divided = list(map(slopes.without_factor, rows))
+                second = slopes.judge(axis, sizes, divided, self._tolerance)
+                if not second or (finding and second.certain < finding.certain):
+                    rows, finding = divided, second
+                    self._divided.add(name + suffix)
+            self._rows[name + suffix], self._facts[name + suffix] = slopes.fit(sizes, rows), rows[0]
+            if finding:
+                self._findings[name + suffix] = finding
+
+    @property
+    def status(self) -> Literal["passed", "failed", "inconclusive"]:
+        if self.offenders:
+            return "failed"
+        moved = any(layer.change.any() for layer in self.values())
+        return "passed" if moved and not self.doubts else "inconclusive"
 
     @property
     def passed(self) -> bool:
-        return not self.offenders and any(layer.change.any() for layer in self.values())
+        return self.status == "passed"
 
     @property
     def verdict(self) -> str:
-        span = f"from width {self.widths[0]} to {self.widths[-1]}"
+        ranges = {"width": self.widths, "depth": self.depths}
+        span = " and ".join(f"from {k} {x[0]} to {x[-1]}" for k, x in ranges.items() if x[1:])
         if self.passed:
-            small = [name for name, layer in self.items() if _still_small(layer, self._tolerance)]
+            small = [name for name, x in self.items() if slopes.still_small(x, self._tolerance)]
             if not small:
                 return f"Passed: every layer's slopes are within {self._tolerance:g}, {span}."
             return (
                 f"Passed {span}. The change of {small[0]} still fades as "
                 f"width^{self[small[0]].change_slope[-1]:+.2f}, which is right only for logits."
             )
-        if not self.offenders:
-            return "Failed: no layer changed. Check the learning rate and its warm-up."
+        if not self.offenders and not any(layer.change.any() for layer in self.values()):
+            return "Inconclusive: no layer changed. Check the learning rate and its warm-up."
         # A fault spreads to the layers after it, so the first is where to look.
-        name, fault = next(iter(self.offenders.items()))
-        count = f"{len(self.offenders)} of {len(self)} layers"
-        return f"Failed in {count}, {span}. The first is {name}: {fault}."
+        wrong = self.offenders or self.doubts
+        name, fault = next(iter(wrong.items()))
+        facts = self._facts[name]
+        cause, remedy = _advice(self._findings[name], facts.get("kind", ""), BY_DEPTH in name)
+        source = f" (see {facts['source']})" if facts.get("kind") and facts["source"] else ""
+        return (
+            f"{self.status.capitalize()} in {len(wrong)} of {len(self)} layers, {span}. The first "
+            f"is {name}: {fault}{source}. The likely cause: {cause}. {remedy}."
+        )
 
     def __repr__(self) -> str:
-        def row(name: str, layer: Layer) -> list[str]:
-            slopes = (layer.size_slope[0], layer.size_slope[-1], layer.change_slope[-1])
-            start, end, change = ("-" if math.isnan(x) else f"{x:+.2f}" for x in slopes)
-            size, moved = (f"{x[0, -1]:.3g} to {x[-1, -1]:.3g}" for x in (layer.size, layer.change))
-            return [name, start, size, end, moved, change, "FAILS" * (name in self.offenders)]
+        def slope(value: float, error: float) -> str:
+            bar = "" if math.isnan(error) else f" ± {error:.2f}"
+            return "-" if math.isnan(value) else f"{value:+.2f}{bar}"
+
+        def row(name: str, x: Layer) -> list[str]:
+            start, end = (slope(x.size_slope[i], x.size_error[i]) for i in (0, -1))
+            size, moved = (f"{own[0, -1]:.3g} to {own[-1, -1]:.3g}" for own in (x.size, x.change))
+            notes = {
+                "FAILS": self.offenders,
+                "in doubt": self.doubts,
+                "over its factor": self._divided,
+            }
+            note = ", ".join(text for text, names in notes.items() if name in names)
+            return [
+                name,
+                start,
+                size,
+                end,
+                moved,
+                slope(x.change_slope[-1], x.change_error[-1]),
+                note,
+            ]
 
         header = ("layer", "slope at start", "size", "slope", "change", "slope", "")
         return f"{table(header, [row(*item) for item in self.items()])}\n{self.verdict}"

@@ -1,0 +1,154 @@
+"""The runs behind `infer_layout`'s factors: `python -m benchmarks.unedited constants|transfer`.
+
+`constants` takes changes such as `layers=12,branches=8`, one argument for each row. `transfer` needs
+the environment of `make models`. Finished runs are kept in `runs/unedited.json`, so both can resume.
+"""
+
+import functools
+import importlib
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+from matplotlib.figure import Figure
+
+import optax_mup as mup
+from benchmarks.transformer import VOCABULARY, Transformer, cross_entropy
+from optax_mup._lab.data import text
+from optax_mup._spec.trace import factors
+
+BATCH, CONTEXT = 16, 64
+RESULTS = Path("runs/unedited.json")
+WIDTHS = (32, 64, 128, 256)
+RATES = {"sso": 0.0125 * 2.0 ** np.arange(6), "adamw": 0.0005 * 2.0 ** np.arange(7)}
+
+
+class Setup(NamedTuple):
+    # "traced" is the usual model with `infer_layout`, "roles" the same with `scales=False`, "edited"
+    # the model edited by hand, and "gpt2" is Hugging Face's.
+    model: str = "traced"
+    optimizer: str = "sso"
+    width: int = 64
+    layers: int = 2
+    heads: int = 2
+    steps: int = 300
+    branches: int = factors.BASE_BRANCHES
+    head_size: int = factors.BASE_HEAD_SIZE
+
+
+def _model(setup: Setup) -> tuple[Callable[[Any, Array], Array], Callable[[Array], Any]]:
+    """Its forward pass, and its own initialiser."""
+    if setup.model != "gpt2":
+        model = Transformer(setup.width, setup.layers, setup.heads, setup.model == "edited")
+        apply: Any = model.apply
+        return apply, lambda key: model.init(key, np.zeros((1, CONTEXT), int))
+    transformers = importlib.import_module("transformers")
+    config = transformers.GPT2Config(VOCABULARY, CONTEXT, setup.width, setup.layers, setup.heads)
+    gpt2 = transformers.FlaxGPT2LMHeadModel(config, _do_init=False)
+    return lambda p, x: gpt2(x, params=p).logits, lambda key: gpt2.init_weights(key, (1, CONTEXT))
+
+
+@functools.lru_cache(maxsize=1)
+def _trainer(setup: Setup) -> Callable[[float, int], float]:
+    """From a rate and a seed to the validation loss. It compiles once for all of them."""
+    corpus, (forward, init), steps = text.load(None, CONTEXT), _model(setup), setup.steps
+    shapes = jax.eval_shape(init, jax.random.key(0))
+    with mock.patch.multiple(factors, BASE_BRANCHES=setup.branches, BASE_HEAD_SIZE=setup.head_size):
+        scales = setup.model in ("traced", "gpt2")
+        layout = mup.infer_layout(forward, shapes, np.zeros((1, CONTEXT), int), scales=scales)
+
+    def optimizer(peak: Any) -> optax.GradientTransformation:
+        # A warm-up over a twentieth of the steps, and a fall to 0 over the second half.
+        def rate(step: Any) -> Array:
+            ramps = [20 * (step + 1) / steps, 2 - 2 * step / steps, 1.0]
+            return peak * jax.numpy.array(ramps).min()
+
+        if setup.optimizer == "sso":
+            return mup.sso(rate, layout=layout)
+        return optax.adamw(rate, b2=0.95)
+
+    @jax.jit
+    def start(key: Array) -> tuple[Any, Any]:
+        params = init(key)
+        if setup.optimizer == "sso":
+            params = mup.initialize(key, params, layout=layout)
+        return params, optimizer(0.0).init(params)
+
+    @jax.jit
+    def loss(params: Any, tokens: Array) -> Array:
+        return cross_entropy(forward(params, tokens[:, :-1]), tokens)
+
+    @jax.jit
+    def step(params: Any, state: Any, tokens: Array, peak: float) -> tuple[Any, Any]:
+        updates, state = optimizer(peak).update(jax.grad(loss)(params, tokens), state, params)
+        return optax.apply_updates(params, updates), state
+
+    def train(rate: float, seed: int) -> float:
+        params, state = start(jax.random.key(seed))
+        for i in range(steps):
+            params, state = step(params, state, corpus.batch(seed, i, BATCH, CONTEXT), rate)
+        return float(np.mean([loss(params, x) for x in corpus.validation(BATCH, CONTEXT)[::2]]))
+
+    return train
+
+
+def _results() -> dict[str, float]:
+    return json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}
+
+
+def final_loss(setup: Setup, rate: float, seed: int = 0) -> float:
+    if (key := f"{setup} {rate:g} {seed}") not in _results():
+        found = {key: _trainer(setup)(float(rate), seed)}
+        RESULTS.parent.mkdir(exist_ok=True)
+        RESULTS.write_text(json.dumps(_results() | found, indent=1), encoding="utf-8")
+    return _results()[key]
+
+
+def constants(rows: list[str]) -> None:
+    """The best of three rates, and then a second seed at that rate."""
+    for row in rows:
+        pairs = (change.split("=") for change in row.split(","))
+        changes: dict[str, Any] = {name: int(x) if x.isdigit() else x for name, x in pairs}
+        setup = Setup(**changes)
+        losses = {rate: final_loss(setup, rate) for rate in (0.025, 0.05, 0.1)}
+        best = min(losses, key=losses.__getitem__)
+        print(
+            f"{row}: rate {best}, {losses[best]:.3f} {final_loss(setup, best, 1):.3f}", flush=True
+        )
+
+
+def transfer() -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    titles = {"sso": "infer_layout and mup.sso", "adamw": "Its own initialiser and optax.adamw"}
+    for axes, (name, rates) in zip(figure.subplots(1, 2, sharey=True), RATES.items(), strict=True):
+        for width in WIDTHS:
+            setup = Setup("gpt2", name, width, steps=200)
+            losses = np.array([final_loss(setup, rate) for rate in rates])
+            # The vertex of a parabola through the best rate and its neighbours.
+            i = np.clip(np.nanargmin(losses), 1, len(rates) - 2)
+            a, b, _ = np.polyfit(np.log(rates[i - 1 : i + 2]), losses[i - 1 : i + 2], 2)
+            print(
+                f"{name} {width}: best rate {np.exp(-b / 2 / a):.3g}", losses.round(3), flush=True
+            )
+            axes.plot(rates, losses, ".-", label=f"width {width}")
+        axes.set(xscale="log", xlabel="learning rate", title=titles[name])
+    figure.axes[0].set_ylabel("validation loss")
+    figure.axes[0].legend()
+    figure.suptitle("Hugging Face's GPT-2, unedited")
+    figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["constants"]:
+        constants(sys.argv[2:])
+    elif sys.argv[1:] == ["transfer"]:
+        transfer()
+    else:
+        sys.exit(__doc__)

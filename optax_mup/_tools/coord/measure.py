@@ -1,0 +1,139 @@
+"""Trains one model for a few steps from each seed, and measures its activations."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from optax_mup._spec import infer_layout
+from optax_mup._tools.coord.capture import is_floating, wired
+from optax_mup._tools.coord.signals import Signals
+from optax_mup._tools.coord.slopes import Measures
+from optax_mup._tools.initialize import initialize
+from optax_mup._trees import flatten, nnx_of
+
+# From the trained parameters to the arguments that `loss` takes before the batch.
+_Assemble = Callable[[Any], tuple[Any, ...]]
+
+
+class Task(NamedTuple):
+    """The arguments of `coord_check` that are the same at every size."""
+
+    loss: Callable[..., Any]
+    batches: Sequence[Any]
+    activations: Callable[..., Mapping[str, Any]] | None
+    seeds: int
+    infer: bool
+
+
+def take_apart(built: Any) -> tuple[Any, _Assemble]:
+    if type(built) is tuple and len(built) == 2:
+        model, given = built
+        if isinstance(given, Mapping) and "params" in given and len(given) > 1:
+            # Linen's other collections, such as batch statistics, are not trained.
+            return {"params": given["params"]}, lambda params: (model, {**given, **params})
+        return given, lambda params: (model, params)
+    if nnx := nnx_of(built):
+        graph, params, rest = nnx.split(wired(built), nnx.Param, ...)
+        # A copy of the rest belongs to the current trace, so dropout and batch norm can update it.
+        return params, lambda params: (nnx.merge(graph, params, jax.tree.map(lambda x: x, rest)),)
+    # An Equinox module has functions among its leaves.
+    params = jax.tree.map(lambda x: x if is_floating(x) else None, built)
+
+    def fill(params: Any) -> tuple[Any]:
+        return (jax.tree.map(lambda old, new: old if new is None else new, built, params),)
+
+    return params, fill
+
+
+def _rms(x: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.sqrt(np.mean(np.square(x, dtype=float))))
+
+
+def _edited(params: Any, edit: Callable[[str, np.ndarray], np.ndarray]) -> Any:
+    flat = flatten(params)
+    new = {path: edit(path, np.asarray(x)).astype(x.dtype) for path, x in flat.arrays.items()}
+    placed = {p: x.sharding for p, x in flat.arrays.items() if getattr(x, "committed", False)}
+    return flat.replace({path: jax.device_put(x, placed.get(path)) for path, x in new.items()})
+
+
+def _reshuffled(params: Any, axes: Mapping[str, int], seed: int) -> Any:
+    """Another draw of the same model, for which `build` has no argument.
+
+    Shuffling each matrix's inputs keeps its singular values and its zeros, and makes the layers
+    meet in a new way.
+    """
+    rng = np.random.default_rng(seed)
+    return _edited(params, lambda p, x: rng.permutation(x, axes[p]) if p in axes else x)
+
+
+def measure(params: Any, assemble: _Assemble, task: Task, optimizer: Any) -> Measures:
+    """`optimizer` is a transformation, or with `task.infer` a function of `layout`."""
+    if not jax.tree.leaves(params):
+        raise ValueError(
+            "`build` returned no parameters. For linen or Haiku, return `(model, params)`."
+        )
+    probe, tx, layout = task.batches[0], optimizer, None
+
+    def loss(params: Any, batch: Any) -> Any:
+        return task.loss(*assemble(params), batch)
+
+    if task.infer:
+        layout = infer_layout(loss, params, probe)
+        tx = optimizer(layout=layout)
+    signals = Signals(loss, params, probe, layers=task.activations is None)
+
+    def observe(params: Any) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+        given = task.activations(*assemble(params), probe) if task.activations else {}
+        if not isinstance(given, Mapping):
+            raise TypeError("`activations` must return a dict of arrays by the layers' names.")
+        seen, reaches = signals.of(params)
+        given = {str(name): np.asarray(x, np.float32) for name, x in given.items()}
+        return given | seen | given, reaches
+
+    @jax.jit
+    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    redraw = jax.jit(functools.partial(initialize, layout=layout))
+    init, rows = jax.jit(tx.init), {}
+    for seed in range(task.seeds):
+        if task.infer:
+            start = redraw(jax.random.key(seed), params)
+        else:
+            start = _reshuffled(params, signals.inner_axes, seed) if seed else params
+        (first, reaches), trained, state = observe(start), start, init(start)
+        if not first:
+            raise ValueError(
+                "`loss` has no layer that could be measured. Pass `activations`, a function like "
+                "`loss` that returns a dict of arrays by layer."
+            )
+        for name, x in first.items():
+            row = rows.setdefault(name, {"sizes": [], "changes": [], **signals.facts.get(name, {})})
+            row["sizes"].append([_rms(x)])
+            row["changes"].append([0.0])
+        for batch in task.batches:
+            trained, state = step(trained, state, batch)
+            for name, x in observe(trained)[0].items():
+                rows[name]["sizes"][-1].append(_rms(x))
+                with np.errstate(all="ignore"):
+                    rows[name]["changes"][-1].append(_rms(x - first[name]))
+        for name, reach in reaches.items():
+            rows[name].setdefault("reaches", []).append(reach)
+
+    if still := [name for name, row in rows.items() if not np.any(row["changes"])]:
+        # A layer with no parameter before it cannot move, and so says nothing either way.
+        noise = np.random.default_rng(0).standard_normal
+        before, after = (
+            observe(params)[0],
+            observe(_edited(params, lambda _, x: x + noise(x.shape)))[0],
+        )
+        for name in still:
+            rows[name]["fixed"] = bool(np.array_equal(before[name], after[name]))
+    means = lambda row: {k: np.mean(row[f"{k}s"], 0).tolist() for k in ("size", "change")}  # noqa: E731
+    return {name: means(row) | row for name, row in rows.items()}

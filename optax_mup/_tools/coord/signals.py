@@ -1,0 +1,141 @@
+"""Picks the activations to watch from a trace of the loss, and computes them."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from optax_mup._spec.trace.factors import Factors
+from optax_mup._spec.trace.graph import Graph, Node, ancestors
+from optax_mup._spec.trace.roles import Roles
+from optax_mup._spec.trace.structure import Attention
+from optax_mup._spec.traced import Traced
+from optax_mup._tools.coord.capture import LABEL, naming
+from optax_mup._tools.coord.slopes import ATTENTION, EMBEDDING, LOGITS, STREAM
+from optax_mup._trees import flatten
+
+
+class _Signal(NamedTuple):
+    name: str
+    node: Node
+    # One of the four that every model of any depth shares, or "" for a layer.
+    kind: str = ""
+    # The parameter to look at if it goes wrong.
+    source: str = ""
+    attention: Attention | None = None
+
+
+def _run(graph: Graph, wanted: Sequence[Node], inputs: Sequence[Any]) -> list[Array]:
+    values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    results: list[Any] = []
+    needed = ancestors(wanted, lambda _: True)
+    latest = None
+    for node in (x for x in graph.nodes if x in needed and x not in values):
+        operands = [values[x] for x in node.inputs]
+        if node.equation is None:
+            # A constant, or the choice between the branches of a `cond`.
+            values[node] = jax.lax.select_n(*operands) if operands else node.params["value"]
+            continue
+        # The results of one equation share their list of inputs.
+        if node.inputs is not latest:
+            primitive, latest = node.equation.primitive, node.inputs
+            # Older versions of JAX return the functions among the parameters separately.
+            given = primitive.get_bind_params(node.equation.params)
+            functions, params = given if isinstance(given, tuple) else ((), given)
+            found = primitive.bind(*functions, *operands, **params)
+            results = found if primitive.multiple_results else [found]
+        values[node] = results[node.result]
+    return [jnp.asarray(values[node], jnp.float32) for node in wanted]
+
+
+def _layers(roles: Roles, factors: Factors) -> Iterator[_Signal]:
+    """Flax's modules by their names, or else each matrix and table by its path."""
+    names = (x for x in roles.graph.nodes if x.op == "name" and x.params["name"].startswith(LABEL))
+    if modules := [_Signal(x.params["name"].removeprefix(LABEL), x) for x in names]:
+        yield from modules
+        return
+    for path, uses in roles.uses.by_path.items():
+        for use in uses:
+            last = use.kind == "product" and use.node in roles.structure.last
+            if use.kind in ("lookup", "product", "window") and not (use.inner or last):
+                yield _Signal(path or "the array", factors.after(use)[0], source=path)
+
+
+def _landmarks(roles: Roles, factors: Factors) -> Iterator[_Signal]:
+    structure = roles.structure
+    tables = [use for own in roles.uses.by_path.values() for use in own if use.kind == "lookup"]
+    tables = [use for use in tables if not getattr(roles.found[use.path], "preset", False)]
+    starts = [x.skip for node, x in structure.residuals.items() if node is x.stream]
+    if tables:
+        start = starts[0] if starts and starts[0].learned else factors.after(tables[0])[0]
+        yield _Signal(EMBEDDING, start, EMBEDDING, tables[0].path)
+    for attention in structure.attentions.values():
+        yield _Signal(
+            ATTENTION, attention.logits, ATTENTION, factors.source(attention.query), attention
+        )
+    longest = max(structure.lengths.values(), default=0)
+    for node, residual in structure.residuals.items():
+        if residual.depth == structure.lengths[residual.stream] >= min(longest, 2):
+            yield _Signal(STREAM, node, STREAM, factors.source(residual.branch))
+    for use in factors.last_products():
+        yield _Signal(LOGITS, factors.after(use)[0], LOGITS, use.path)
+
+
+class Signals:
+    """The activations of `loss(params, batch)`. Without `layers`, only the four shared kinds."""
+
+    def __init__(self, loss: Callable[..., Any], params: Any, batch: Any, layers: bool) -> None:
+        flat, (self._batch, structure) = flatten(params), jax.tree.flatten(batch)
+
+        def traced(weights: list[Any], batch: list[Any]) -> Any:
+            weighted = flat.replace(dict(zip(flat.arrays, weights, strict=True)))
+            return loss(weighted, structure.unflatten(batch))
+
+        with naming():
+            closed = jax.make_jaxpr(traced)(list(flat.arrays.values()), self._batch)
+        roles = Roles(graph := Graph(closed, list(flat.arrays), runnable=True))
+        factors = Factors(roles, {})
+        found = [*_landmarks(roles, factors), *(_layers(roles, factors) if layers else ())]
+        found.sort(key=lambda signal: signal.node.order)
+        calls, before = collections.Counter(x.name for x in found), collections.Counter()
+        self._signals: dict[str, _Signal] = {}
+        for signal in found:
+            number = f"[{before[signal.name]}]" if calls[signal.name] > 1 else ""
+            self._signals[signal.name + number] = signal
+            before[signal.name] += 1
+        # A layer's `factor` is how much of its size would be a muP factor, with `infer_layout`.
+        self.facts = {
+            name: {
+                "kind": x.kind,
+                "source": x.source,
+                "factor": (not x.kind and factors.size(x.node)) or 1.0,
+            }
+            for name, x in self._signals.items()
+        }
+        # For each matrix and table, an axis along which its entries were drawn alike.
+        self.inner_axes = {
+            path: max(axes, key=flat.arrays[path].shape.__getitem__)
+            for path, x in roles.found.items()
+            if isinstance(x, Traced) and not x.preset
+            if (axes := x.out_axes if x.role == "embedding" else x.in_axes)
+        }
+        self._attentions = {name: x.attention for name, x in self._signals.items() if x.attention}
+        wanted = [x.node for x in self._signals.values()]
+        wanted += [node for x in self._attentions.values() for node in (x.query, x.key)]
+        self._compute = jax.jit(lambda inputs: _run(graph, wanted, inputs))
+
+    def of(self, params: Any) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+        """Each activation, and the logit that each attention gives a query aligned with its key."""
+        values = iter(
+            jax.device_get(self._compute([*flatten(params).arrays.values(), *self._batch]))
+        )
+        seen, reaches = {name: next(values) for name in self._signals}, {}
+        for name, attention in self._attentions.items():
+            squares = math.prod(float(np.mean(np.square(next(values), dtype=float))) for _ in "qk")
+            reaches[name] = attention.multiplier * attention.head_size * math.sqrt(squares)
+        return seen, reaches
