@@ -5,7 +5,7 @@ PLATFORM ?= cuda
 EXTRA ?= cuda12
 ACCURACY = tests/linalg tests/rules
 
-.PHONY: train test notebooks lint api h100 emulated gpu measure
+.PHONY: train test notebooks lint api models h100 emulated gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
@@ -25,6 +25,18 @@ lint: $(VENV)/has-dev
 
 api: $(VENV)/has-dev
 	PYTHONUTF8=1 $(VENV)/bin/python docs/make_api.py > docs/api.md
+
+# Other makers' models pin versions of their own. Choose some as in: make models ARGS="gpt2 t5"
+models: .venv-models/has-models
+	JAX_PLATFORMS=cpu .venv-models/bin/python -m benchmarks.models $(ARGS)
+
+.venv-models/has-models: pyproject.toml $(wildcard benchmarks/models/requirements*.txt)
+	$(PYTHON) -m venv .venv-models
+	.venv-models/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--editable . --requirement benchmarks/models/requirements.txt
+	.venv-models/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--no-deps --requirement benchmarks/models/requirements-no-deps.txt
+	touch $@
 
 # XLA's GPU compiler needs no card, but must have JAX's own version.
 $(VENV)/gpu-compiler: $(VENV)/has-dev

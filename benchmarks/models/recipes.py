@@ -1,0 +1,42 @@
+"""Runs the blocks of docs/recipes.md that need packages which the tests do without."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import optax_mup as mup
+
+PAGE = Path(__file__).parents[2] / "docs/recipes.md"
+
+
+def _run(heading: str) -> dict[str, Any]:
+    section = PAGE.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    names: dict[str, Any] = {"__name__": __name__}
+    exec("\n".join(re.findall(r"^```py\n(.*?)^```", section, re.M | re.S)), names)
+    return names
+
+
+def _trained(names: dict[str, Any], share: float) -> str:
+    first, *_, last = names["losses"]
+    assert last < share * first, f"the loss went from {first} to {last}"
+    worst = mup.norm_report(names["params"], names["state"], layout=names["layout"]).worst
+    assert worst <= 1.01, f"a weight is at {worst} times its bound"
+    return f"loss {first:.3f} to {last:.3f}"
+
+
+def keras() -> str:
+    names = _run("Keras 3")
+    for variable, value in zip(names["model"].trainable_variables, names["params"], strict=True):
+        np.testing.assert_array_equal(variable.value, value)
+    return _trained(names, 0.5)
+
+
+def fine_tuning() -> str:
+    names = _run("Fine-tuning a Hugging Face checkpoint")
+    pretrained = names["model"].params
+    unmoved, _, _ = names["fine_tune"](0.0, steps=1)
+    jax.tree.map(np.testing.assert_array_equal, unmoved, pretrained)
+    return _trained(names, 0.8) + "; a rate of 0 changes no bit"
