@@ -1,5 +1,6 @@
 """Text for people: plain tables, and labels in plots."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -35,6 +36,17 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def some(names: Sequence[str], most: int = 6) -> str:
+    """A list for a message. A long one shows names that differ in more than their numbers."""
+    if len(names) <= most:
+        return ", ".join(names)
+    families: dict[str, str] = {}
+    for name in names:
+        families.setdefault(re.sub(r"\d+", "", name), name)
+    shown = list(dict.fromkeys([*families.values(), *names[:3]]))[:most]
+    return f"{', '.join(shown)} and {len(names) - len(shown)} more"
 
 
 def literal(text: str) -> str:

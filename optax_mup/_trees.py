@@ -34,6 +34,13 @@ def is_function(value: Any) -> bool:
     return callable(value) and jax.tree_util.all_leaves([value])
 
 
+def is_readable(x: Any) -> bool:
+    """Whether this process has the values: not traced, only a shape, or on another's devices."""
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):  # pyright: ignore[reportAttributeAccessIssue]
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+
+
 def _is_box(value: Any) -> bool:
     return is_a(value, "flax", "Variable", "VariableState", "AxisMetadata")
 
@@ -74,6 +81,8 @@ class Flat:
     # Paths that `optax.masked` or `optax.partition` has hidden.
     masked: tuple[str, ...]
     has_equinox: bool
+    # The NNX module whose state `tree` is, if one was given.
+    module: Any = None
 
     def replace(self, arrays: Mapping[str, Any]) -> Any:
         """The tree, boxes included, with these arrays in place of its own."""
@@ -98,8 +107,9 @@ class Flat:
 
 def flatten(tree: Any) -> Flat:
     """An NNX module stands for its `nnx.Param` state."""
+    module = None
     if nnx := nnx_of(tree):
-        tree = nnx.state(tree, nnx.Param)
+        module, tree = tree, nnx.state(tree, nnx.Param)
     outermost = jax.tree.leaves(tree, is_leaf=lambda node: is_a(node, "equinox", "Module"))
     in_equinox = any(is_a(node, "equinox", "Module") for node in outermost)
     arrays, masked = {}, []
@@ -111,7 +121,7 @@ def flatten(tree: Any) -> Flat:
             arrays[path] = array
         elif jax.tree.leaves(node, is_leaf=lambda x: isinstance(x, optax.MaskedNode)):
             masked += [path] if _is_leaf(node) else []
-    return Flat(tree, arrays, tuple(masked), in_equinox)
+    return Flat(tree, arrays, tuple(masked), in_equinox, module)
 
 
 def replace_in_model(model: Any, flat: Flat, arrays: Mapping[str, Any]) -> Any:

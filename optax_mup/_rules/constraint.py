@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from optax_mup._checks import Radius
 from optax_mup._engine import Fields, Job, MatrixRule, run_jobs
 from optax_mup._rules import norms
+from optax_mup._rules.first_step import warn_if_far
 from optax_mup._rules.flat import FlatTransformation, Model, Selector, at, every, zero_frozen
 from optax_mup._rules.states import State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, ParamSpec
@@ -44,11 +45,13 @@ def constraint(
     ns_dtype: jnp.dtype | None = None,
     rate: optax.ScalarOrSchedule | None = None,
     free: Callable[[ParamSpec, Array, Array], Job] | None = None,
+    fixes_norm: bool = False,
 ) -> FlatTransformation:
     """Replaces each update with the one that lands on the constrained weights.
 
     `rate` is its own learning rate, if it has one, for `check_chain` to compare with the chain's.
     Unconstrained leaves pass, unless `free` makes a job of their update and the step count.
+    `fixes_norm` says that it also scales hidden matrices up to their bound.
     """
     quantities = state_type._fields[1:]
 
@@ -70,6 +73,7 @@ def constraint(
             blank = {q: jnp.zeros_like(norm, shape=() if q in "uv" else None) for q in quantities}
             bound = shaped(spec, numbers(spec, row, count)["bound"], norm)
             rows[spec.path] = blank | row | {"bound": bound}
+        warn_if_far(name, specs, rows, rms, fixes_norm)
         return pack(model, count, rows)
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, State]:

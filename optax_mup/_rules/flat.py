@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from optax_mup._linalg.products import working_dtype
-from optax_mup._spec import Layout, ParamSpec, headless_warning, specs_of
+from optax_mup._spec import Layout, ParamSpec, doubt_warning, specs_of
 from optax_mup._trees import Arrays, Flat, flatten
 
 Transformation = optax.GradientTransformationExtraArgs
@@ -98,10 +98,12 @@ def chain(*rules: FlatTransformation) -> FlatTransformation:
     return FlatTransformation(lambda model: tuple(rule.init(model) for rule in rules), update)
 
 
-def specs_at_init(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
-    """With the warning that should come once, and not at every step."""
+def specs_at_init(
+    flat: Flat, layout: Layout, more: Callable[[Sequence[ParamSpec]], dict[str, str]] | None = None
+) -> tuple[ParamSpec, ...]:
+    """With the warning that should come once, and not at every step. `more` adds doubts to it."""
     specs = specs_of(flat, layout)
-    if warning := headless_warning(flat, specs):
+    if warning := doubt_warning(flat, layout, specs, more(specs) if more else None):
         warnings.warn(warning, stacklevel=1)
     return specs
 

@@ -64,7 +64,8 @@ def rescale(
         return hidden if spec.hidden else MatrixRule(clip_blocks)
 
     state = HiddenRmsState if rms else SpectralState
-    return constraint("renormalize", state, rule, numbers, ns_dtype=_checks.ns_dtype(ns_dtype))
+    storage = _checks.ns_dtype(ns_dtype)
+    return constraint("renormalize", state, rule, numbers, ns_dtype=storage, fixes_norm=True)
 
 
 def renormalize(

@@ -79,7 +79,16 @@ def sphere(
     name, storage = "spectral_sphere_retract", _checks.ns_dtype(ns_dtype)
     unbound = None if others_stepped else free
     return constraint(
-        name, SphereState, rule, numbers, every, None, storage, learning_rate, unbound
+        name,
+        SphereState,
+        rule,
+        numbers,
+        every,
+        None,
+        storage,
+        learning_rate,
+        unbound,
+        fixes_norm=True,
     )
 
 

@@ -9,14 +9,18 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from optax_mup._spec import messages
 from optax_mup._spec.layout import Layout, LayoutLike, as_layout, patterns_for
 from optax_mup._spec.names import words
-from optax_mup._spec.names.evidence import Reading, Shapes, Unclear, fan, sizes
-from optax_mup._spec.names.read import NO_RULE, read
+from optax_mup._spec.names.doubts import doubts
+from optax_mup._spec.names.evidence import Reading, Shapes, sizes
+from optax_mup._spec.names.read import NO_RULE
+from optax_mup._spec.names.stacks import own_axes
 from optax_mup._spec.outline import Outline, outline
-from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Role, Shape
-from optax_mup._spec.patterns import Patterns, match
-from optax_mup._spec.rules import Rule, Split, merge
+from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Shape
+from optax_mup._spec.patterns import Patterns
+from optax_mup._spec.readings import FROZEN, read_all, suggestions, unclear_in
+from optax_mup._spec.rules import Rule, Split
 from optax_mup._spec.traced import Traced
 from optax_mup._trees import Flat, flatten
 
@@ -40,12 +44,19 @@ def specs_of(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
     if not flat.arrays:
         return ()
     dtypes = tuple(array.dtype for array in flat.arrays.values())
-    return _infer(outline(flat), dtypes, patterns_for(layout, flat), layout)
+    own = outline(flat)
+    # `nnx.Optimizer` hides the module, and all must read alike, so its types only raise doubts.
+    unused = outline(flat, flat.module).typed if flat.module is not None else ()
+    return _infer(own, dtypes, patterns_for(layout, flat), layout, unused)
 
 
 @functools.lru_cache(maxsize=64)
 def _infer(
-    own: Outline, dtypes: tuple[Any, ...], patterns: Patterns, layout: Layout
+    own: Outline,
+    dtypes: tuple[Any, ...],
+    patterns: Patterns,
+    layout: Layout,
+    unused: tuple[tuple[str, Reading, int], ...],
 ) -> tuple[ParamSpec, ...]:
     """Cached, since every transformation of a chain asks at `init` and at every trace."""
     whole = layout.model or own
@@ -57,33 +68,38 @@ def _infer(
                 "or tree that these parameters come from. A layout from `mup.infer_layout` fits "
                 "only the tree and the size that it was read from, so infer one for each."
             )
-    paths, typed = [*shapes.of, *shapes.masked], {path: known for path, known, _ in whole.typed}
     traced = dict(whole.traced)
-    typed |= {path: Reading(*known[:4]) for path, known in traced.items()}
-    readings = read(shapes, typed, by_path := match(patterns, paths, {}), traced.keys())
-    roles: dict[str, Role] = {p: r.role for p, r in readings.items() if isinstance(r, Reading)}
-    # Rules by role select on what the others settled, and may then change it.
-    if (rules := match(patterns, paths, roles)) != by_path:
-        readings = read(shapes, typed, rules, traced.keys())
-    specs, pieces = [], {path: count for path, _, count in whole.typed if count > 1}
-    for (path, shape), dtype in zip(own.shapes, dtypes, strict=True):
-        rule, reading = rules.get(path, NO_RULE), readings[path]
+    if by_names := len(traced) < len(shapes.of):
+        shapes = dataclasses.replace(shapes, own=own_axes(shapes))
+    typed = {path: (known, count) for path, known, count in whole.typed or unused}
+    rules, readings, pieces = found = read_all(shapes, whole, patterns, {})
+    untrainable = {
+        path: dtype
+        for (path, _), dtype in zip(own.shapes, dtypes, strict=True)
+        if not rules.get(path, NO_RULE).frozen and not jnp.issubdtype(dtype, jnp.floating)
+    }
+    if unclear_in(own, found).keys() - untrainable.keys():
+        fixes = suggestions(shapes, own, whole, patterns, typed, untrainable)
+        raise messages.refusal(shapes, layout, fixes)
+    if untrainable:
+        (path, dtype), others = next(iter(untrainable.items())), len(untrainable) - 1
+        freeze = messages.condensed(dict.fromkeys(untrainable, FROZEN), list(shapes.of))
+        raise TypeError(
+            f"The parameter {path!r} has dtype {dtype}, but only real floating-point parameters "
+            f"can be trained. Cast it{f' and {others} more' if others else ''}, or add "
+            f"{messages.show(freeze)} to the rules."
+        )
+    clear = {path: reading for path, reading in readings.items() if isinstance(reading, Reading)}
+    doubted = doubts(shapes, clear, rules, typed, pieces, traced) if by_names else {}
+    specs = []
+    for path, shape in own.shapes:
+        rule = rules.get(path, NO_RULE)
+        reading = clear.get(path) or Reading("bias", (), tuple(range(len(shape))), "not trained")
         if known := traced.get(path):
-            rule = merge(Rule(frozen=known.frozen, constrained=not known.preset), rule)
-        if not rule.frozen and not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(
-                f"The parameter {path!r} has dtype {dtype}, but only real floating-point "
-                "parameters can be trained. Cast it, or add the rule "
-                f"{_show(path, Rule(frozen=True))}."
-            )
-        if isinstance(reading, Unclear):
-            if not rule.frozen and math.prod(shape):
-                raise _refusal(shapes, layout, path, reading)
-            reading = Reading("bias", (), tuple(range(len(shape))), "not trained")
-        if known:
             specs.append(_traced_spec(path, shape, reading, rule, known, layout))
         else:
-            specs.append(_spec(path, shape, reading, rule, pieces.get(path), layout))
+            spec = _spec(path, shape, reading, rule, pieces.get(path, 1), layout)
+            specs.append(dataclasses.replace(spec, doubt=doubted.get(path, "")))
     return tuple(specs)
 
 
@@ -119,33 +135,11 @@ def _cut(path: str, name: str, split: Split | None, lengths: Shape) -> tuple[int
     return pieces
 
 
-def _fused_pieces(path: str, shape: Shape, reading: Reading) -> int:
-    """Orthogonalised whole, the projection with the largest gradient would take the whole step."""
-    parts = words.fused_parts(path)
-    fan_in, fan_out = fan(shape, reading.in_axes), fan(shape, reading.out_axes)
-    if len(reading.out_axes) > 1:
-        clear = shape[reading.out_axes[0]] == parts
-    else:
-        # With grouped queries, the three parts of a QKV are unequal.
-        clear = fan_out == 3 * fan_in if parts == 3 else fan_out % parts == 0
-    if parts > 1 and not clear:
-        raise ValueError(
-            f"{path!r} (shape {shape}) is named as {parts} fused projections, but their sizes "
-            f"cannot be told. Add the rule {{{path!r}: mup.Rule(split_out=(...))}} with sizes that "
-            f"add up to {fan_out}, or with `split_out=1` to keep it whole."
-        )
-    return parts
-
-
 def _spec(
-    path: str, shape: Shape, reading: Reading, rule: Rule, pieces: int | None, layout: Layout
+    path: str, shape: Shape, reading: Reading, rule: Rule, pieces: int, layout: Layout
 ) -> ParamSpec:
     role, in_axes, out_axes, reason = reading
-    split_out = rule.split_out
-    if role == "hidden" and split_out is None and rule.split_in is None and not rule.frozen:
-        split_out = pieces or _fused_pieces(path, shape, reading)
-        if split_out > 1:
-            reason += f"; its {'type' if pieces else 'name'} shows {split_out} pieces"
+    split_out = rule.split_out or pieces
     in_sizes = _cut(path, "split_in", rule.split_in, sizes(shape, in_axes))
     out_sizes = _cut(path, "split_out", split_out, sizes(shape, out_axes))
     if (len(in_sizes) > 1) + (len(out_sizes) > 1) > (role == "hidden"):
@@ -198,40 +192,4 @@ def _traced_spec(
             for name, own in factors
         ),
         preset=known.preset and rule.role is None,
-    )
-
-
-def _show(path: str, rule: Rule) -> str:
-    return f"{{{path!r}: mup.{rule!r}}}"
-
-
-def _refusal(shapes: Shapes, layout: Layout, path: str, unclear: Unclear) -> ValueError:
-    if shapes.masked:
-        more = " Some leaves are masked: `mup.Layout(model=params)` shows the whole tree."
-    elif layout.model is None and layout.other_width is None:
-        more = " `mup.Layout(model=nnx_model)` or `mup.Layout(other_width=...)` may also settle it."
-    else:
-        more = ""
-    return ValueError(
-        f"Cannot tell what {path!r} (shape {shapes.of[path]}) is: {unclear.reason}. Pass "
-        f"`layout={_show(path, unclear.rule)}`, adjusted to fit.{more}"
-    )
-
-
-def headless_warning(flat: Flat, specs: Sequence[ParamSpec]) -> str | None:
-    """A tied head leaves no trace in the tree, and a missed head would look the same."""
-    tables = [
-        spec.path
-        for spec in specs
-        if spec.role == "embedding"
-        and not words.is_position_table(spec.path)
-        and spec.reason != "set by a rule"
-        and not spec.traced
-    ]
-    if not tables or flat.masked or any(spec.role == "head" for spec in specs):
-        return None
-    return (
-        f"{tables[0]!r} is an embedding, but the model seems to have no head. If the head is tied "
-        "to it, scale the logits by 1 / width in the model. If there is a separate head, give it "
-        f"`mup.Rule(role='head')`. To end this warning, add {_show(tables[0], Rule('embedding'))}."
     )

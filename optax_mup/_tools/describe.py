@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable
 from typing import Any
 
-from optax_mup._spec import LayoutLike, ParamSpec, as_layout, headless_warning, specs_of
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout, doubt_warning, specs_of
 from optax_mup._tables import Text, table
 from optax_mup._trees import flatten
 
@@ -45,6 +45,7 @@ def _row(spec: ParamSpec) -> list[str]:
         f"{spec.step_scaling} step": spec.hidden and spec.step_scaling != "mup",
         "frozen": spec.frozen,
         "unconstrained": not spec.constrained,
+        "in doubt": bool(spec.doubt),
     }
     return [
         spec.path or "(the array)",
@@ -74,8 +75,8 @@ def describe(params: Any, *, layout: LayoutLike = None) -> str:
     """A table of each parameter's role, axes, fans and unit, with the reason for the choice.
 
     It reads only shapes, so the result of `jax.eval_shape` will do. With a layout from
-    `infer_layout` it shows each muP factor that was found, and otherwise it ends with what the
-    model itself must do.
+    `infer_layout` it shows each muP factor that was found. Otherwise it says which readings by name
+    are in doubt, and ends with what the model itself must do.
 
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
@@ -83,14 +84,13 @@ def describe(params: Any, *, layout: LayoutLike = None) -> str:
       parameter  shape    role    in  out  stack  fans   unit  why
       up/kernel  (8, 32)  hidden  0   1    -      8->32  2     a kernel with two axes
     """
-    flat = flatten(params)
-    specs = specs_of(flat, as_layout(layout))
-    warning = headless_warning(flat, specs)
+    flat, layout = flatten(params), as_layout(layout)
+    specs = specs_of(flat, layout)
+    warning = doubt_warning(flat, layout, specs)
     roles = {spec.role for spec in specs}
-    note = f"Warning: {warning}" if warning else "" if roles & {"head", "embedding"} else _NO_HEAD
     if any(spec.traced for spec in specs):
-        note, duties = f"Warning: {warning}" if warning else "", _factors(specs)
+        notes = [_factors(specs)]
     else:
-        duties = _MODEL_DUTIES
-    parts = [table(_HEADER, list(map(_row, specs))), note, duties]
+        notes = ["" if roles & {"head", "embedding"} else _NO_HEAD, _MODEL_DUTIES]
+    parts = [table(_HEADER, list(map(_row, specs))), warning and f"Warning: {warning}", *notes]
     return Text("\n\n".join(filter(None, parts)))

@@ -18,6 +18,7 @@ from optax_mup._rules.flat import specs_at_init
 from optax_mup._rules.reparametrize import TO_SPECTRAL_NORM, Params, check_radius
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 from optax_mup._tools import presets
+from optax_mup._tools.erased import erased
 from optax_mup._trees import flatten, replace_in_model
 
 # In units. At a whole unit, a random embedding drowns what the first layers add to it.
@@ -56,7 +57,7 @@ def initialize(
 
     With a layout from `infer_layout`, a gain that holds a muP factor starts at that factor. What
     the model's author set on purpose is kept: matrices of zeros, sine tables, and values such as
-    temperatures.
+    temperatures. By names alone such matrices are redrawn, and outside `jit` a warning names them.
 
     Example:
       >>> import jax, jax.numpy as jnp, optax_mup as mup
@@ -66,7 +67,9 @@ def initialize(
     """
     check_radius("initialize", radius)
     flat = flatten(params)
-    every = specs_at_init(flat, as_layout(layout))
+    every = specs_at_init(
+        flat, as_layout(layout), lambda specs: erased(list(filter(_is_drawn, specs)), flat.arrays)
+    )
     specs = list(filter(_is_drawn, every))
     old = {spec.path: flat.arrays[spec.path] for spec in specs}
     for path, x in flat.arrays.items():

@@ -4,20 +4,27 @@ Constraints name these values in the jaxpr. A copy of that jaxpr gets a callback
 """
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.extend.core import jaxpr_as_fun
 
 from optax_mup._rules.constraint import LABEL
+from optax_mup._tools import wrappers
+from optax_mup._tools.wrappers import Moment
 from optax_mup._trees import flatten
 
 Arrays = dict[str, np.ndarray]
 # Wrappers such as `apply_if_finite` put a chain inside these primitives.
 _INNER_JAXPRS = {"cond": "branches", "jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr"}
+# The keyword arguments that Optax's own transformations take.
+_OFFERED = ("value", "grad", "value_fn", "obj_fn", "grad_fn")
+_FAR, _MOST_MICRO_STEPS = 16, 4096
 
 
 class Passage(NamedTuple):
@@ -33,6 +40,7 @@ class Run(NamedTuple):
     passages: dict[str, list[Passage]]
     updates: Arrays
     state: Any
+    micro_steps: int
 
     def step(self, path: str) -> np.ndarray:
         """The update before any constraint has changed it."""
@@ -66,39 +74,86 @@ def _with_callbacks(closed: Any, callback: Callable[[str], Any]) -> Any:
 
 
 class Prober:
-    def __init__(self, tx: optax.GradientTransformation, params: Any) -> None:
-        self._flat, self._tx = flatten(params), tx
+    """Runs `tx` at fixed weights, and through as many updates as it takes to make one step."""
+
+    def __init__(self, tx: Any, params: Any, extra_args: Mapping[str, Any]) -> None:
+        self._flat, self._tx, self._extra = flatten(params), tx, extra_args
         self._labels: list[str] = []
         self._seen: dict[int, np.ndarray] = {}
         self._update = jax.jit(self._recorded_update)
         self.start = tx.init(self._flat.tree)
+        self._lookahead = bool(wrappers.find(self.start, "LookaheadState"))
 
     def _callback(self, label: str) -> Callable[[Any], None]:
         self._labels.append(label.removeprefix(LABEL))
         return functools.partial(self._seen.__setitem__, len(self._labels) - 1)
 
-    def _recorded_update(self, *given: Any) -> tuple[Any, Any]:
-        def update(grads: Arrays, state: Any, weights: Arrays) -> tuple[Any, Any]:
-            steps, state = self._tx.update(
-                self._flat.replace(grads), state, self._flat.replace(weights)
-            )
-            return flatten(steps).arrays, state
+    def _plain_update(
+        self, asked: set[str], grads: Arrays, state: Any, weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        tree, params = self._flat.replace(grads), self._flat.replace(weights)
 
-        closed, shapes = jax.make_jaxpr(update, return_shape=True)(*given)
+        def value_fn(moved: Any, **_: Any) -> Any:
+            """A bowl that has this gradient, and its bottom one plain gradient step away."""
+            steps = {path: x - weights[path] for path, x in flatten(moved).arrays.items()}
+            return sum(jnp.sum((grads[path] + x) ** 2) for path, x in steps.items()) / 2
+
+        def grad_fn(moved: Any, _: Any) -> Any:
+            return jax.grad(value_fn)(moved)
+
+        offered = zip(_OFFERED, (value_fn(params), tree, value_fn, value_fn, grad_fn), strict=True)
+        extra = {name: x for name, x in offered if name in asked} | dict(self._extra)
+        given = optax.LookaheadParams.init_synced(params) if self._lookahead else params
+        steps, state = self._tx.update(tree, state, given, **extra)
+        return flatten(steps.fast if self._lookahead else steps).arrays, state
+
+    def _traced(self, asked: set[str], *given: Any) -> tuple[Any, Any]:
+        """Only what the chain asks for is passed, since it may refuse any other argument."""
+        update = functools.partial(self._plain_update, asked)
+        try:
+            return jax.make_jaxpr(update, return_shape=True)(*given)
+        except (TypeError, ValueError) as error:
+            text = str(error)
+            wanted = set(re.findall(r"\w+", text)).intersection(_OFFERED) - asked
+            if wanted and re.search("missing|require|must be provided", text):
+                return self._traced(asked | wanted, *given)
+            if "required keyword-only" in text:
+                raise TypeError(f"{text}. Pass it to `check_chain` in `extra_args`.") from error
+            raise
+
+    def _recorded_update(self, *given: Any) -> tuple[Any, Any]:
+        closed, shapes = self._traced(set(), *given)
         results = jaxpr_as_fun(_with_callbacks(closed, self._callback))(*jax.tree.leaves(given))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    def run(self, probe: Arrays, times: float, state: Any) -> Run:
-        self._seen.clear()
-        grads = {path: times * x for path, x in probe.items()}
-        updates, state = jax.block_until_ready(self._update(grads, state, self._flat.arrays))
-        jax.effects_barrier()
+    def run(
+        self, probe: Arrays, times: float, moment: Moment, state: Any = None, far: bool = False
+    ) -> Run:
+        """With the gradient `times * probe`. `far` moves the weights well outside their bounds."""
+        grads, weights = {path: times * x for path, x in probe.items()}, self._flat.arrays
+        if far:
+            weights = {
+                p: (x + _FAR * np.sign(probe[p])).astype(x.dtype) for p, x in weights.items()
+            }
+        state = self.start if state is None else state
+        for count in range(1, _MOST_MICRO_STEPS + 1):
+            self._seen.clear()
+            updates, state = self._update(grads, wrappers.at(state, moment), weights)
+            jax.block_until_ready((updates, state))
+            jax.effects_barrier()
+            if not wrappers.is_holding_back(state):
+                return Run(self._passages(updates), jax.tree.map(wide, updates), state, count)
+        raise ValueError(
+            f"The chain made no step in {_MOST_MICRO_STEPS} updates. Check it with fewer."
+        )
+
+    def _passages(self, updates: Arrays) -> dict[str, list[Passage]]:
         passages, latest = {}, {}
         for index, value in sorted(self._seen.items()):
             name, what, path = self._labels[index].split(":", 2)
             latest[name, what, path] = wide(value)
-            if what == "after":
+            if what == "after" and path in updates:
                 rate = float(latest[name, "rate", ""]) if (name, "rate", "") in latest else None
                 passage = Passage(name, rate, latest[name, "before", path], wide(value))
                 passages.setdefault(path, []).append(passage)
-        return Run(passages, {path: wide(x) for path, x in updates.items()}, state)
+        return passages

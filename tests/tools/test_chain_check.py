@@ -10,6 +10,8 @@ WARM_UP = optax.warmup_cosine_decay_schedule(0.0, 0.1, 50, 5000)
 rate, msign = optax.scale_by_learning_rate, mup.scale_by_msign()
 trace, nesterov = optax.trace(0.9), optax.trace(0.9, nesterov=True)
 clip, decay, sphere = mup.spectral_post_clip, mup.spectral_pre_decay, mup.spectral_sphere_retract
+plateau, schedule_free = optax.contrib.reduce_on_plateau(), optax.contrib.schedule_free
+KERNEL = {"dense": {"kernel": True, "bias": False}}
 
 GOOD = {
     "all four": [nesterov, msign, rate(0.1), decay(0.1, 0.5), clip(), sphere(0.1)],
@@ -18,6 +20,25 @@ GOOD = {
     "adam": [optax.adam(0.1), decay(0.1, 0.5)],
     "ready": [mup.sso(WARM_UP)],
     "wrapped": [optax.apply_if_finite(optax.inject_hyperparams(mup.sso)(WARM_UP), 3)],
+    "noise": [optax.add_noise(0.01, 0.55, 0), optax.sgd(0.1), decay(0.1, 0.5), optax.zero_nans()],
+    "lion": [optax.lion(WARM_UP), decay(WARM_UP, 0.5)],
+    "MultiSteps": [optax.MultiSteps(mup.sso(WARM_UP), 2, False).gradient_transformation()],
+    "partition": [optax.partition({True: mup.sso(0.1), False: optax.adam(0.1)}, KERNEL)],
+    "lookahead": [optax.lookahead(optax.chain(rate(0.1), decay(0.1, 0.5)), 2, 0.5)],
+}
+
+# Valid, but with no rate of a known size to compare.
+OTHERS = {
+    "plateau": [optax.sgd(0.1), plateau, clip()],
+    "polyak": [optax.polyak_sgd(), clip()],
+    "line search": [optax.sgd(1.0), optax.scale_by_backtracking_linesearch(3), clip()],
+    "schedule-free": [schedule_free(optax.sgd(0.1), 0.1), clip()],
+    "apply_every": [optax.apply_every(3), rate(WARM_UP), decay(WARM_UP, 0.5)],
+    **{
+        name: [getattr(optax, name)(WARM_UP), decay(WARM_UP, 0.5)]
+        for name in ("adafactor", "nadam", "lamb", "yogi")
+    },
+    "a count of its own": [optax.contrib.madgrad(WARM_UP), decay(WARM_UP, 0.5)],
 }
 
 BAD = {
@@ -42,12 +63,39 @@ BAD = {
         "at step 1000, ",
         [msign, rate(0.1), decay(optax.cosine_decay_schedule(0.1, 2000), 0.5)],
     ),
+    "a schedule behind RMSProp": ("at step 0, .* 0.1", [optax.rmsprop(WARM_UP), decay(0.1, 0.5)]),
+    "plateau last": ("place: once it reduces .*plateau", [optax.sgd(0.1), clip(), plateau]),
+    "plateau and sphere": ("once `reduce_on_plateau`", [optax.sgd(0.1), plateau, sphere(0.1)]),
+    "plateau and decay": ("once `reduce_on_plateau`", [optax.adam(0.1), plateau, decay(0.1, 0.5)]),
+    "ema last": ("wrong place", [optax.sgd(0.1), clip(), optax.ema(0.9)]),
+    "apply_every last": ("wrong place", [optax.sgd(0.1), clip(), optax.apply_every(2)]),
+    "global clip last": ("wrong place", [optax.sgd(0.1), clip(), optax.clip_by_global_norm(1.0)]),
+    "inside schedule-free": ("schedule_free", [schedule_free(mup.sso(0.1), 0.1)]),
+    "masked": ("raw gradient. `optax.masked`", [optax.masked(optax.sgd(0.1), KERNEL)]),
+    "NaN": ("not finite", [optax.scale(np.nan), clip()]),
 }
 
 
 @pytest.mark.parametrize("name", GOOD)
 def test_a_right_chain_passes(name):
     assert mup.check_chain(optax.chain(*GOOD[name]), PARAMS).endswith("The learning rates match.")
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_valid_chain_passes_whatever_its_steps_size(name):
+    said = mup.check_chain(optax.chain(*OTHERS[name]), PARAMS)
+    assert said.startswith("The chain descends. Last come spectral_")
+
+
+def test_other_arguments_come_from_the_caller():
+    def update(steps, state, params=None, *, boost, **_):
+        return optax.tree.scale(boost, steps), state
+
+    boosted = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    tx = optax.chain(optax.sgd(0.1), plateau, boosted, clip())
+    with pytest.raises(TypeError, match=r"'boost'.*extra_args"):
+        mup.check_chain(tx, PARAMS)
+    assert "descends" in mup.check_chain(tx, PARAMS, extra_args={"boost": 2.0})
 
 
 @pytest.mark.parametrize("name", BAD)
@@ -60,5 +108,4 @@ def test_a_mistake_is_named(name):
 def test_it_says_what_it_could_not_check():
     said = mup.check_chain(optax.adam(0.1), PARAMS)
     assert said.endswith("No constraint was seen. No learning rates were compared.")
-    with pytest.raises(ValueError, match="Check the chain inside"):
-        mup.check_chain(optax.MultiSteps(mup.muon(0.1), 2).gradient_transformation(), PARAMS)
+    assert "first step is zero" in mup.check_chain(optax.set_to_zero(), PARAMS)

@@ -68,8 +68,7 @@ def _read_tensor(shapes: Shapes, path: str) -> Reading | Unclear:
     if (reading := _read_attention(shapes, path)) is not None:
         return reading
     return Unclear(
-        "it may be an attention projection, a convolution, or a stack of layers or experts (as in "
-        "the rule below, where every axis that is not named is a stack axis)",
+        "it may be an attention projection, a convolution, or a stack of layers or experts",
         Rule("hidden", in_axes=-2, out_axes=-1),
     )
 

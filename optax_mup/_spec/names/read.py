@@ -18,7 +18,7 @@ def read(
     traced: Collection[str] = (),
 ) -> dict[str, Reading | Unclear]:
     """`traced` are the paths of `typed` that the forward pass settled, whatever their names."""
-    if len(traced) < len(shapes.of):
+    if len(traced) < len(shapes.of) and not shapes.own:
         shapes = dataclasses.replace(shapes, own=stacks.own_axes(shapes))
     biases = [path for path in shapes.of if shapes.kinds[path] == "bias" and path not in typed]
 
