@@ -61,9 +61,16 @@ class Factors:
         sizes = [
             source.multiplier * (self._total(use.path, piece) if use else 1)
             for use, source in self._sources.get(node, {}).items()
+            if not use or use.kind != "bias"
             for piece in (self._pieces(use, source) if use else [0])
         ]
         return max(sizes, default=None)
+
+    def _setters(self, node: Node) -> set[tuple[str, int]]:
+        """The pieces that set an activation's size. A fused bias serves several, and is left out."""
+        sources = self._sources.get(node, {}).items()
+        setters = ((use, source) for use, source in sources if use and use.kind != "bias")
+        return {(use.path, i) for use, source in setters for i in self._pieces(use, source)}
 
     def source(self, node: Node) -> str:
         """The path of a parameter that sets an activation's size, if there is one."""
@@ -150,7 +157,7 @@ class Factors:
         query, key, _, head_size, _, multiplier = attention
         wanted = math.sqrt(BASE_HEAD_SIZE) / head_size / multiplier
         name = f"attention with heads of {head_size}"
-        if ops.origin(query)[-1] is ops.origin(key)[-1]:
+        if self._setters(query) & self._setters(key):
             ratio = (self.size(query) or 1) / (self.size(key) or 1)
             done = self._scale(query, math.sqrt(wanted * ratio), name)
         else:

@@ -66,10 +66,33 @@ def constant_factor(node: Node) -> tuple[Node, float] | None:
         first, second = second, first
     if second.constant is None or not 0 < abs(second.constant) < math.inf:
         return None
-    # Dropout divides by its keep rate only to hold the mean, and not at all in evaluation.
-    if any(x.random for near in (first, *node.users) for x in near.inputs):
-        return first, 1.0
-    return first, abs(second.constant) ** (1 if node.op == "mul" else -1)
+    factor = abs(second.constant) ** (1 if node.op == "mul" else -1)
+    # These two only undo what a sum or a mask did to the size.
+    return first, 1.0 if _is_mean(first, factor) or _is_dropout(node, first) else factor
+
+
+def _is_mean(total: Node, factor: float) -> bool:
+    while total.op in MOVES:
+        total = total.inputs[0]
+    if total.op == "reduce_sum":
+        return math.isclose(factor * total.inputs[0].size, total.size, rel_tol=0.01)
+    window = total.params["window_dimensions"] if total.op == "reduce_window_sum" else (0,)
+    return math.isclose(factor * math.prod(window), 1, rel_tol=0.01)
+
+
+def _is_dropout(node: Node, operand: Node) -> bool:
+    """Whether this is the division by the keep rate, just before the mask or just after it."""
+
+    def masks(x: Node) -> bool:
+        return x.op in ("mul", "select_n") and any(given.random for given in x.inputs)
+
+    def divides(x: Node) -> bool:
+        return x.op == "div" and x.inputs[1].constant is not None
+
+    if masks(operand):
+        return operand.op == "mul" and divides(node)
+    after = [x for x in node.users if masks(x)]
+    return any(x.op == "select_n" or not any(map(divides, x.users)) for x in after)
 
 
 def origin(node: Node) -> list[Node]:

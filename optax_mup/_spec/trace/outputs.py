@@ -33,6 +33,7 @@ class Output:
         self.experts: set[Digit] = set()
         self.later_experts: list[tuple[str, set[int]]] = []
         self._mixed: set[Node] = set()
+        self._shapes: list[set[Digit]] = []
         waiting = [(user.order, user) for user in use.node.users]
         seen = {use.node, *use.node.users}
         heapq.heapify(waiting)
@@ -44,18 +45,21 @@ class Output:
                 for user in set(node.users) - seen:
                     seen.add(user)
                     heapq.heappush(waiting, (user.order, user))
+        # An output that is also used whole only feeds a block-diagonal matrix.
+        self.experts = self.experts.intersection(*self._shapes)
 
     def _visit(self, node: Node) -> bool:
         came = [(i, x, view) for i, x in enumerate(node.inputs) for view in self.views.get(x, ())]
         structure, multiplies = self._structure, ops.is_multiplication(node) or node.op == "div"
         window = self._uses.by_node(node, "window") and node.op not in ops.DOTS
         passes = (node.op in _PASSES or multiplies or window) and node not in structure.residuals
-        own = {view.selection for *_, view in came}
+        own = {frozenset(view.selection for view in self.views[x]) for _, x, _ in came}
         strangers = [x for x in ops.learned(node) if x not in self.views and x in self._uses.active]
         ends = not passes or not node.users or (multiplies and (len(own) > 1 or bool(strangers)))
         for side, operand, view in came:
             if ends and operand not in self._mixed:
                 self.places[self._place(node, side)].add(view.selection)
+                self._shapes.append(self._digits(view, range(len(view.dims))))
             if node.op in ops.DOTS and side < 2 or (multiplies and strangers):
                 self._find_experts(node, side, view)
         if not passes:

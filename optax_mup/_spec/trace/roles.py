@@ -37,6 +37,12 @@ def _traced(
     return Traced(role, tuple(sorted(ins)), tuple(sorted(outs)), reason, **rest)  # pyright: ignore
 
 
+def _differing(a: Use, b: Use) -> set[int]:
+    """The axes along which two uses take different single slices of one parameter."""
+    starts = zip(a.view.starts, b.view.starts, strict=True)
+    return {axis for axis, (i, j) in enumerate(starts) if i != j} - a.view.axes()
+
+
 class Roles:
     """The reading of every parameter of a graph, in `found`."""
 
@@ -71,6 +77,7 @@ class Roles:
         shape, every = node.shape, set(range(len(node.shape)))
         if not uses or not node.size:
             reason = "no gradient reaches it" if node in self._reached else UNUSED
+            reason = reason if node.floating else "not a floating-point array"
             return _traced("bias", shape, set(), every, reason, frozen=bool(node.size))
         use, stack = uses[0], self._stacks[path]
         ins, outs = use.ins - stack, use.outs - stack
@@ -80,7 +87,7 @@ class Roles:
             return self._unclear(shape, uses)
         if use.kind == "product":
             return self._matrix(shape, [u for u in uses if u.ins == use.ins], ins, outs)
-        if use.kind == "window":
+        if use.kind == "window" or (use.kind == "gain" and (ins := self._taps(uses))):
             return _traced("gain", shape, ins, outs, "a gain with a window, one for each channel")
         if use.kind == "preset":
             how = "is an output" if use.node in self.uses.held else f"enters `{use.node.op}`"
@@ -99,6 +106,13 @@ class Roles:
             reason = "a set value: it acts on logits, or on the input of `exp` or the like"
             return traced._replace(reason=reason, preset=True)
         return traced
+
+    def _taps(self, uses: list[Use]) -> set[int]:
+        """The window of a depthwise convolution that is written as `sum(w[i] * shifted(x, i))`."""
+        axes = _differing(uses[0], uses[-1])
+        reached = ({x for x, _ in self.structure.linear_from(u.node)} for u in (uses[0], uses[-1]))
+        sums = set.intersection(*reached) if axes else set()
+        return axes if sums and min(sums, key=lambda x: x.order).op in ops.SUMS else set()
 
     def _unclear(self, shape: Shape, uses: list[Use]) -> Unclear:
         ops_met = ", ".join(dict.fromkeys(f"`{use.node.op}`" for use in uses))
@@ -121,12 +135,10 @@ class Roles:
         if any("query" in output.places for output in followed):
             # `w[0]`, `w[1]` and `w[2]` on one input are a fused QKV, whose query needs its own scale.
             for a, b in itertools.pairwise(uses):
-                starts = zip(a.view.starts, b.view.starts, strict=True)
-                differ = {axis for axis, (i, j) in enumerate(starts) if i != j}
                 same = (
                     a.operand and b.operand and ops.origin(a.operand)[-1] in ops.origin(b.operand)
                 )
-                outs = outs | (differ - ins) if same else outs
+                outs = outs | (_differing(a, b) - ins) if same else outs
         traced = _traced("hidden", shape, ins, outs, f"a {product} with an activation")
         places = collections.defaultdict(set)
         for place, selections in (item for output in followed for item in output.places.items()):

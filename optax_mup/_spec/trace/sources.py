@@ -57,7 +57,9 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         uses = list(filter(adjustable, roles.uses.by_node(node)))
         own: Sources = {use: Source(abs(use.held.multiplier)) for use in uses}
         if any(use.kind not in ("bias", "token") for use in uses):
-            if uses[0].kind == "gain" and uses[0].operand and ops.norm_size(uses[0].operand):
+            other = uses[0].operand if uses[0].kind == "gain" else None
+            # Batch norm's running statistic depends on no parameter.
+            if other and (not other.learned or ops.norm_size(other)):
                 gained_statistics.add(node)
             return own
         operands = [x for x in ops.learned(node) if x in roles.uses.active and x.order < node.order]

@@ -41,12 +41,15 @@ class Structure:
         self._uses = uses
         self.nodes = [node for node in graph.nodes if node.live]
         self.products = {node for node in self.nodes if uses.by_node(node, "product", "kernel")}
+        # Attention comes first, since a bias that every layer adds to its logits looks like a skip.
+        self.residuals: dict[Node, Residual] = {}
+        dots = [node for node in self.nodes if self._joins_activations(node)]
+        self.attentions = {node: found for node in dots if (found := self._attention(node))}
+        self.logits = {x for start in self.attentions for x, _ in self.linear_from(start)}
         self.residuals = self._residuals()
         self.lengths: dict[Node, int] = collections.defaultdict(int)
         for residual in self.residuals.values():
             self.lengths[residual.stream] = max(self.lengths[residual.stream], residual.depth)
-        dots = [node for node in self.nodes if self._joins_activations(node)]
-        self.attentions = {node: found for node in dots if (found := self._attention(node))}
         self.operands = {
             node: name
             for attention in self.attentions.values()
@@ -56,14 +59,14 @@ class Structure:
         # Similarities between two towers are logits too.
         ends = [node for node in (*self.products, *dots) if node in self.last]
         ends = [x for x in ends if x in self.products or all(map(self._is_output, x.inputs[:2]))]
-        self.logits = {x for start in (*ends, *self.attentions) for x, _ in self.linear_from(start)}
+        self.logits |= {x for start in ends for x, _ in self.linear_from(start)}
 
     def _is_output(self, node: Node) -> bool:
         return node.learned and node in self.last
 
     def _joins_activations(self, node: Node) -> bool:
         plain = ops.is_contraction(node) and not self._uses.by_node(node)
-        return plain and all(x.learned for x in node.inputs[:2])
+        return plain and node.learned and self._uses.active.issuperset(node.inputs[:2])
 
     def linear_from(self, start: Node) -> Iterator[tuple[Node, float]]:
         """All that is `start` but for moves, sums, masks and factors, with the constants on it."""
@@ -78,11 +81,11 @@ class Structure:
                     waiting.append((user, multiplier * (scaled[1] if scaled else 1)))
 
     def is_linear(self, node: Node, operand: Node) -> bool:
-        if node.op in ("mul", "div"):
+        if node.op == "div" or ops.is_multiplication(node):
             first, second = node.inputs
             other = second if first is operand else first
             fixed = not other.learned or other not in self._uses.active
-            return fixed and (node.op == "mul" or first is operand)
+            return fixed and (node.op != "div" or first is operand)
         passes = node.op in ops.MOVES | ops.JOINS | ops.SUMS | {"neg", "gather"} or soft_cap(node)
         return passes and node not in self.residuals
 
@@ -93,23 +96,29 @@ class Structure:
             node: [ops.origin(x) for x in node.inputs]
             for node in self.nodes
             if node.op in ("add", "add_any")
+            and node not in self.logits
             and all(x in active and x.size == node.size for x in node.inputs)
         }
         for node in (x for sides in sums.values() for side in sides for x in side):
             bits.setdefault(node, 1 << len(bits))
         # As bit sets: a node's ancestors among the summands, and those that are behind a matrix.
         near, far, found, stream_of = {}, {}, {}, {}
+
+        def skips(copies: list[Node]) -> Iterator[Node]:
+            """In `x + attention(x) + mlp(x)`, the second branch starts one sum earlier."""
+            yield from copies
+            while copies[-1] in found:
+                yield from (copies := ops.origin(found[copies[-1]].skip))
+
         for node in self.nodes:
             above = behind = 0
             for x in node.inputs:
                 if x.floating:
                     above, behind = above | near.get(x, 0) | bits.get(x, 0), behind | far.get(x, 0)
             near[node], far[node] = above, above if node in self.products else behind
-            for side, skips in enumerate(sums.get(node, ())):
-                # In `x + attention(x) + mlp(x)`, the second branch starts one sum earlier.
-                skips = skips + (ops.origin(found[skips[-1]].skip) if skips[-1] in found else [])
+            for side, own in enumerate(sums.get(node, ())):
                 skip, branch = node.inputs[side], node.inputs[1 - side]
-                if node not in found and any(far.get(branch, 0) & bits[x] for x in skips):
+                if node not in found and any(far.get(branch, 0) & bits[x] for x in skips(own)):
                     stream, depth = stream_of.get(skip, (node, 0))
                     stream_of[node] = stream, depth + node.repeats
                     found[node] = Residual(skip, branch, *stream_of[node])
@@ -136,7 +145,7 @@ class Structure:
                     size = math.prod(dot.inputs[0].shape[a] for a in ops.dot_axes(dot, 0)[0])
                     query, key = dot.inputs[1 - key], dot.inputs[key]
                     return Attention(query, key, value, size, logits, multiplier)
-                if user.op in ops.MOVES | ops.JOINS | {"mul", "div"}:
+                if user.op in ops.MOVES | ops.JOINS | {"div"} or ops.is_multiplication(user):
                     waiting.append(user)
         return None
 

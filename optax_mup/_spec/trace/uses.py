@@ -69,7 +69,9 @@ class Uses:
                 self.active.add(node)
         for node in graph.outputs:
             for held in self.held.get(node, ()):
-                self.by_path[held.path].append(Use("preset", held, node, held.view))
+                self.by_path[held.path].append(
+                    Use("preset", held, node, held.view, outs=held.view.axes())
+                )
         self.at.clear()
         for path, own in self.by_path.items():
             self.by_path[path] = own = _settled(own)
@@ -135,7 +137,7 @@ class Uses:
         view = views.moved(held.view, node, side)
         # A mask, a LoRA product or a weight's own norm leaves it a weight.
         masked = len(view.axes()) > 1 and not other.learned and not other.data
-        if not view.is_repeated() and (masked or not meets):
+        if (held.summed or not view.is_repeated()) and (masked or not meets):
             self._pass(held, node, side)
         if meets or view.is_repeated():
             sums = [x for x in node.users if x.op == "reduce_sum" and view.axes(x.params["axes"])]

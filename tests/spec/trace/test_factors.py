@@ -1,0 +1,180 @@
+"""The scales that stand in for the model's edits, against values worked out by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, nn
+
+import optax_mup as mup
+from optax_mup._spec.trace.factors import BASE_BRANCHES, BASE_HEAD_SIZE
+from tests.spec.trace.reading import (
+    TOKENS, D, E, H, K, T, V, X, attend, heads, rms, rotary, scales, shaped,
+)  # fmt: skip
+
+# The query's scale where the model divides by the root of the head size, and where it does not.
+STOCK, BARE = (BASE_HEAD_SIZE / K) ** 0.5, BASE_HEAD_SIZE**0.5 / K
+SIX = BASE_BRANCHES / 6
+SQUARE = (D, D)
+
+
+def attention(query=lambda q, *_: q, **options):
+    def forward(p, x):
+        q, k = heads(x @ p[0] + p[1]), heads(x @ p[2])
+        return attend(query(q, *p[4:]), rotary(k), heads(x), **options) @ p[3]
+
+    return forward
+
+
+def keys_first(p, x):
+    logits = 50 * jnp.tanh(jnp.einsum("bsk,btk->bst", x @ p[1], x @ p[0]) / jnp.sqrt(K) / 50)
+    return jnp.einsum("bst,bsd->btd", nn.softmax(logits, 1), x) @ p[2]
+
+
+def fused(p, x):
+    return attend(*jnp.split(heads(x @ p[0] + p[1], 3 * K), 3, -1)) @ p[2]
+
+
+def joined(p, x):
+    return attend(*map(heads, jnp.split(x @ jnp.hstack(p[:3]), 3, -1))) @ p[3]
+
+
+def shared_query_and_key(p, x):
+    return attend(both := heads(x @ p[0]), both, heads(x)) @ p[1]
+
+
+def deep(branch, join=lambda x, y, *_: x + y):
+    """Six residual branches in a scan, and a head."""
+
+    def forward(p, x):
+        def block(x, own):
+            return join(x, branch(x, *own), *own), None
+
+        return lax.scan(block, x @ p[0], p[2:])[0] @ p[1]
+
+    return forward
+
+
+def dropout(x):
+    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), x / 0.5, 0)
+
+
+def experts(x, router, w):
+    return jnp.einsum("bte,bted->btd", nn.softmax(x @ router), jnp.einsum("btd,edf->btef", x, w))
+
+
+def batch_norm(x, w, gain):
+    """As Flax evaluates it, with running statistics."""
+    return (x @ w - jnp.arange(D)) * (lax.rsqrt(jnp.asarray(np.ones(D))) * gain)
+
+
+def masked_heads(p, x):
+    weights = nn.softmax(jnp.einsum("bthk,bshk->bhts", heads(x @ p[0]) / K**0.5, heads(x @ p[1])))
+    weights = jnp.einsum("bhts,h->bhts", weights, jnp.ones(H))
+    return jnp.einsum("bhts,bshk->bthk", weights, heads(x)).reshape(x.shape) @ p[2]
+
+
+def gated(x, gate, w):
+    return (x.mean(1, keepdims=True) @ gate) * (x @ w)
+
+
+def two_streams(p, x):
+    for w in p[0], p[1]:
+        x = x + x @ w
+    x = x @ p[2]
+    return (x + x @ p[3] + x @ p[4] + x @ p[5]) @ p[6]
+
+
+def tied(embedded=1.0, logits=lambda x: x):
+    return lambda p, t: logits((rms(embedded * p[0][t]) * p[1] + p[2]) @ p[0].T)
+
+
+def tied_with_a_value_head(p, t):
+    return (h := rms(p[0][t]) * p[1]) @ p[0].T, h @ p[2]
+
+
+ATTENTION = [SQUARE, (D,), SQUARE, (D, V)]
+ENDS, STACK, VECTORS, TIED = [SQUARE, (D, V)], (6, D, D), (6, D), [(V, D), (D,), (D,)]
+CASES = {
+    "embedding": (lambda p, t: (p[0][t] * 4 + p[1]) @ p[2], [(V, D), (T, D), (D, V)], [1 / 4, 1, 8]),
+    "both tables": (lambda p, t: (p[0][t] + p[1]) * 4 @ p[2], [(V, D), (T, D), (D, V)], [1 / 4, 1 / 4, 8]),
+    "on a weight": (lambda p, x: nn.gelu(x @ (p[0] / 5) + p[1]) @ p[2], [SQUARE, (D,), (D, V)], [5, 1, 8]),
+    "on an input": (lambda p, x: nn.relu(x @ p[0]) / 3 @ p[1], ENDS, [1, 24]),
+    "between two": (lambda p, x: x @ p[0] / 3 @ p[1], ENDS, [3, 8]),
+    "exact gelu": (lambda p, x: nn.gelu(x @ p[0], approximate=False) @ p[1], ENDS, [1, 8]),
+    "soft cap": (lambda p, x: 30 * jnp.tanh(x @ p[0] @ p[1] / 30), ENDS, [1, 8]),
+    "dropout": (lambda p, x: dropout(x @ p[0]) @ p[1], ENDS, [1, 8]),
+    "dropout by a product": (lambda p, x: x @ p[0] / 3 * jax.random.bernoulli(jax.random.key(0)) / 0.5 @ p[1], ENDS, [3, 8]),
+    "mean pooling": (lambda p, x: nn.relu(x @ p[0]).mean(1) @ p[1], ENDS, [1, 8]),
+    "masked heads": (masked_heads, [SQUARE, *ENDS], [STOCK, 1, 8]),
+    "batch norm": (deep(batch_norm), [*ENDS, STACK, VECTORS], [1, 8, 1, SIX]),
+    "a mean loss": (lambda p, x: jnp.mean((x @ p[0] @ p[1] - 1) / 9) / 2, ENDS, [1, 8]),
+    "stock attention": (attention(), ATTENTION, [STOCK, STOCK, 1, 8]),
+    "folded attention": (attention(scale=1), ATTENTION, [BARE, BARE, 1, 8]),
+    "edited attention": (attention(scale=BARE), ATTENTION, [1, 1, 1, 8]),
+    "on the query": (attention(lambda q: rotary(q) / K**0.5, scale=1), ATTENTION, [STOCK, STOCK, 1, 8]),
+    "query norm": (attention(lambda q, g: rotary(rms(q) * (1 + g))), [*ATTENTION, (K,)], [1, 1, 1, 8, STOCK]),
+    "query norm, no gain": (attention(rms), ATTENTION, [1, 1, STOCK, 8]),
+    "keys first": (keys_first, [(D, K), (D, K), (D, V)], [STOCK, 1, 8]),
+    "fused": (fused, [(D, 3 * D), (3 * D,), (D, V)], [(STOCK, 1, 1), STOCK, 8]),
+    "joined": (joined, [SQUARE] * 3 + [(D, V)], [STOCK, 1, 1, 8]),
+    "shared": (shared_query_and_key, ENDS, [STOCK**0.5, 8]),
+    "depth": (deep(lambda x, a, w, b: dropout(nn.gelu(x @ a) @ w + b)), [*ENDS, STACK, STACK, VECTORS], [1, 8, 1, SIX, SIX]),
+    "edited depth": (deep(lambda x, w: dropout(x @ w) * SIX), [*ENDS, STACK], [1, 8, 1]),
+    "norm after": (deep(lambda x, w, g: rms(x @ w) * g), [*ENDS, STACK, VECTORS], [1, 8, 1, SIX]),
+    "post-norm": (deep(lambda x, w, g: x @ w, lambda x, y, w, g: rms(x + y) * g), [*ENDS, STACK, VECTORS], [1, 8, SIX, 1]),
+    "experts": (deep(experts), [*ENDS, (6, D, E), (6, E, D, D)], [1, 8, 1, SIX]),
+    "gated": (deep(gated), [*ENDS, STACK, STACK], [1, 8, 1, SIX]),
+    "two streams": (two_streams, [SQUARE] * 6 + [(D, V)], [3 * SIX] * 2 + [1] + [2 * SIX] * 3 + [8]),
+    "tied": (tied(), TIED, [1, 8 / D, 8 / D]),
+    "tied and multiplied": (tied(5), TIED, [1 / 5, 40 / D, 40 / D]),
+    "tied and edited": (tied(1, lambda x: x * 8 / D), TIED, [1, 1, 1]),
+    "tied and capped": (tied(1, lambda x: 30 * jnp.tanh(x / 30)), TIED, [1, 8 / D, 8 / D]),
+    "value head": (tied_with_a_value_head, [(V, D), (D,), (D, 1)], [1, 8 / D, D]),
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", CASES)
+def test_the_scales(name):
+    forward, shapes, expected = CASES[name]
+    batch = TOKENS if shapes[0] == (V, D) else X
+    assert scales(forward, shaped(*shapes), batch) == [pytest.approx(x, 1e-5) for x in expected]
+    assert set(scales(forward, shaped(*shapes), batch, scales=False)) <= {1, 8}
+
+
+def test_tied_logits_allow_for_a_rule_on_the_table():
+    found = scales(tied(5), shaped(*TIED), TOKENS, rules={"role:embedding": {"scale": 2}})
+    assert found == pytest.approx([2, 4 / D, 4 / D], 1e-5)
+
+
+def test_a_rule_that_cuts_a_fused_weight_anew_keeps_the_querys_factor():
+    params, rules = shaped((D, 3 * D), (3 * D,), (D, V)), {"0": {"split_out": 3 * H}}
+    found = scales(fused, params, X, rules=rules)[0]
+    assert found == pytest.approx((STOCK, 1, 1) * H)
+
+
+@pytest.mark.parametrize(
+    ("forward", "shapes", "message"),
+    [
+        (lambda p, t: rms(p[0][t]) @ p[0].T, [(V, D)], "the tied logits by 0.3333"),
+        (deep(lambda x, w: rms(x @ w)), [*ENDS, (64, D, D)], "a residual branch by"),
+        (
+            lambda p, x: attend(*(rms(heads(x @ w, 128)) for w in p[:3])) @ p[3],
+            [(D, 128)] * 3 + [(128, V)],
+            f"the attention logits by {(BASE_HEAD_SIZE / 128) ** 0.5:.4g}",
+        ),
+    ],
+)
+def test_a_factor_that_no_parameter_can_hold_is_asked_of_the_model(forward, shapes, message):
+    with pytest.warns(UserWarning, match=message):
+        mup.infer_layout(forward, shaped(*shapes), TOKENS if shapes[0] == (V, D) else X)
+
+
+def test_describe_shows_each_factor():
+    params = shaped(*TIED)
+    text = mup.describe(params, layout=mup.infer_layout(tied(5), params, TOKENS))
+    assert text.endswith(
+        "- x 0.2 for the model's constant 5: 0\n- x 1.667 for logits tied at width 24: 1 and 1 more"
+    )
+    assert "Warning" not in text
