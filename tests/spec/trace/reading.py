@@ -17,7 +17,9 @@ def shaped(*shapes):
 def short(spec):
     if spec.frozen:
         return "frozen"
-    ins, outs, stack = ("".join(map(str, x)) for x in (spec.in_axes, spec.out_axes, spec.stack_axes))
+    ins, outs, stack = (
+        "".join(map(str, x)) for x in (spec.in_axes, spec.out_axes, spec.stack_axes)
+    )
     text = f"{spec.role} {ins}>{outs}" + f"|{stack}" * bool(stack)
     text += f" {'+'.join(map(str, spec.out_sizes))}" * (len(spec.out_sizes) > 1)
     text += f"/{spec.interleave}" * (spec.interleave > 1)
@@ -75,4 +77,6 @@ def rotary(x):
 
 def rotary_in_pairs(x):
     turned = jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
-    return x * jnp.cos(jnp.arange(T))[:, None, None] + turned * jnp.sin(jnp.arange(T))[:, None, None]
+    return (
+        x * jnp.cos(jnp.arange(T))[:, None, None] + turned * jnp.sin(jnp.arange(T))[:, None, None]
+    )

@@ -72,7 +72,9 @@ def ada_ln(x, first, modulation, bias, w):
 
 def dense_experts(x, router, up, bias, down):
     hidden = nn.gelu(jnp.einsum("btd,edf->btef", x, up) + bias)
-    return jnp.einsum("bted,bte->btd", jnp.einsum("btef,efd->bted", hidden, down), nn.softmax(x @ router))
+    return jnp.einsum(
+        "bted,bte->btd", jnp.einsum("btef,efd->bted", hidden, down), nn.softmax(x @ router)
+    )
 
 
 def gated_before_down(x, router, up, down):
@@ -94,7 +96,9 @@ def gathered_experts(x, router, balance, up, bias):
 def ragged_experts(x, router, up):
     gates, chosen = lax.top_k(nn.softmax((x := x.reshape(-1, D)) @ router), 1)
     order = jnp.argsort(chosen[:, 0])
-    gate, value = jnp.split(lax.ragged_dot(x[order], up, jnp.bincount(chosen[:, 0], length=E)), 2, 1)
+    gate, value = jnp.split(
+        lax.ragged_dot(x[order], up, jnp.bincount(chosen[:, 0], length=E)), 2, 1
+    )
     return (nn.silu(gate) * value)[jnp.argsort(order)] * gates
 
 
@@ -114,7 +118,9 @@ def taps(x, w):
 
 
 def block_diagonal_gate(x, w, blocks):
-    return (y := x @ w) * nn.sigmoid(jnp.einsum("bthi,hij->bthj", heads(y), blocks)).reshape(y.shape)
+    return (y := x @ w) * nn.sigmoid(jnp.einsum("bthi,hij->bthj", heads(y), blocks)).reshape(
+        y.shape
+    )
 
 
 def relative(x, q, k, table):
@@ -140,7 +146,9 @@ def standardised(x, w, gain):
 
 
 def scanned(x, w, gain):
-    return lax.scan(jax.checkpoint(lambda x, p: (x @ p[0] * p[1], None)), x, (w.swapaxes(0, 1), gain))[0]
+    return lax.scan(
+        jax.checkpoint(lambda x, p: (x @ p[0] * p[1], None)), x, (w.swapaxes(0, 1), gain)
+    )[0]
 
 
 def ensemble(x, first, bias, gain, second):
@@ -269,7 +277,9 @@ def test_a_model(name, closed_over):
 
 def test_inside_shard_map():
     mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "x"), jax.sharding.PartitionSpec
-    layer = jax.shard_map(jnp.dot, mesh=mesh, in_specs=(spec(), spec(None, "x")), out_specs=spec(None, None, "x"))
+    layer = jax.shard_map(
+        jnp.dot, mesh=mesh, in_specs=(spec(), spec(None, "x")), out_specs=spec(None, None, "x")
+    )
     assert roles(layer, (D, F)) == [MATRIX]
 
 
@@ -281,7 +291,11 @@ def test_what_cannot_be_read_comes_at_once_with_rules_that_work():
     with pytest.raises(ValueError, match=r"(?s)'a'.*fft.*'b'.*reshaped.*'c'.*cumsum") as error:
         mup.infer_layout(forward, params, X)
     rules = eval(str(error.value).rpartition("rules=")[2])
-    assert read(forward, params, X, rules=rules) == {"a": MATRIX, "b": "bias >0 free", "c": "bias >0 free"}
+    assert read(forward, params, X, rules=rules) == {
+        "a": MATRIX,
+        "b": "bias >0 free",
+        "c": "bias >0 free",
+    }
 
 
 def test_what_enters_a_kernel_is_read_by_name_and_said_so():
