@@ -44,7 +44,8 @@ def read_all(shapes: Shapes, whole: Outline, patterns: Patterns, added: Mapping[
     pieces, by_type = {}, {path: count for path, _, count in whole.typed if count > 1}
     for path, reading in readings.items():
         rule = rules.get(path, NO_RULE)
-        uncut = not (rule.split_out or rule.split_in or rule.frozen or path in traced)
+        uncut = rule.split_out is None and rule.split_in is None and not rule.frozen
+        uncut = uncut and path not in traced
         if uncut and isinstance(reading, Reading) and reading.role == "hidden":
             count = by_type.get(path) or pieces_by_name(shapes, path, reading)
             if isinstance(count, Unclear):

@@ -139,7 +139,7 @@ def _spec(
     path: str, shape: Shape, reading: Reading, rule: Rule, pieces: int, layout: Layout
 ) -> ParamSpec:
     role, in_axes, out_axes, reason = reading
-    split_out = rule.split_out or pieces
+    split_out = pieces if rule.split_out is None else rule.split_out
     in_sizes = _cut(path, "split_in", rule.split_in, sizes(shape, in_axes))
     out_sizes = _cut(path, "split_out", split_out, sizes(shape, out_axes))
     if (len(in_sizes) > 1) + (len(out_sizes) > 1) > (role == "hidden"):

@@ -22,6 +22,7 @@ KEEP = {
     "partition": optax.partition({"all": CLIPPED}, {"w": "all"}),
     "MultiSteps": optax.MultiSteps(CLIPPED, 2),
     "lookahead": optax.lookahead(CLIPPED, 4, 0.5),
+    "sam": contrib.sam(CLIPPED, ASCENT),
     "reduce_on_plateau, then the clip": PLATEAU,
     "schedule_free, then the clip": optax.chain(contrib.schedule_free(MUON, RATE), CLIP),
 }
@@ -29,7 +30,6 @@ BREAK = {
     "schedule_free": contrib.schedule_free(CLIPPED, RATE),
     "ema": optax.chain(CLIPPED, optax.ema(0.9)),
     "apply_every": optax.chain(CLIPPED, optax.apply_every(4)),
-    "sam": contrib.sam(CLIPPED, ASCENT),
 }
 
 

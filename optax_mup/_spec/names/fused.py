@@ -35,8 +35,9 @@ def _likely_cut(shapes: Shapes, path: str, reading: Reading, parts: int) -> Rule
     queries, total = fan(shape, reading.in_axes), fan(shape, out_axes)
     for other in shapes.neighbours(path):
         size = fan(shapes.of[other], shapes.own[other])
-        if words.is_out(other) and len(shapes.own[other]) > 1 and size % queries == 0:
+        if words.is_out(other) and len(shapes.own[other]) > 1 and queries and size % queries == 0:
             queries = size // queries
             break
     keys, odd = divmod(total - queries, 2)
-    return Rule(split_out=(queries, keys, keys) if parts == 3 and keys > 0 and not odd else 1)
+    fits = parts == 3 and min(queries, keys) > 0 and not odd
+    return Rule(split_out=(queries, keys, keys) if fits else 1)
