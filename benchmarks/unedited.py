@@ -1,7 +1,8 @@
-"""The runs behind `infer_layout`'s factors: `python -m benchmarks.unedited constants|transfer`.
+"""The runs behind `infer_layout`'s factors: `python -m benchmarks.unedited COMMAND`.
 
-`constants` takes changes such as `layers=12,branches=8`, one argument for each row. `transfer` needs
-the environment of `make models`. Finished runs are kept in `runs/unedited.json`, so both can resume.
+`constants` takes changes such as `layers=12,branches=8`, one argument for each row. `transfer`
+needs the environment of `make models`. Both resume from `runs/unedited.json`. `slopes` runs the
+coordinate check under each ready optimizer.
 """
 
 import functools
@@ -145,10 +146,32 @@ def transfer() -> None:
     figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
 
 
+def slopes() -> None:
+    corpus = text.load(None, CONTEXT // 2)
+    batches = [corpus.batch(0, i, BATCH // 2, CONTEXT // 2) for i in range(10)]
+
+    def build(width: int, depth: int) -> tuple[Transformer, Any]:
+        model = Transformer(width, depth, heads=2)
+        return model, jax.jit(model.init)(jax.random.key(0), batches[0][:, :-1])
+
+    def loss(model: Any, params: Any, tokens: Array) -> Array:
+        return cross_entropy(model.apply(params, tokens[:, :-1]), tokens)
+
+    ready = {name: getattr(mup, name) for name in ("sso", "muon_sphere", "muon", "hyperball")}
+    ready |= {x: functools.partial(mup.muon, constraint=x) for x in ("post_clip", "pre_decay")}
+    for name, make in (ready | {"adamw": mup.adamw}).items():
+        tx = functools.partial(make, 0.05)
+        sizes = {"widths": (64, 1024), "depths": (1, 8)}
+        check = mup.coord_check(build, loss, batches, tx, infer=True, **sizes)  # pyright: ignore
+        print(name, check, sep="\n", flush=True)
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["constants"]:
         constants(sys.argv[2:])
     elif sys.argv[1:] == ["transfer"]:
         transfer()
+    elif sys.argv[1:] == ["slopes"]:
+        slopes()
     else:
         sys.exit(__doc__)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optax_mup._engine import sharding
 from optax_mup._linalg.products import working_dtype
 from optax_mup._spec import ParamSpec, key_path
 from optax_mup._tools import presets
@@ -30,14 +29,8 @@ _SMALL = 0.55
 @functools.partial(jax.jit, static_argnums=0)
 def _summary(spec: ParamSpec, x: Array) -> tuple[Array, Array, Array]:
     """Whether it looks set, whether it is constant, and its mean square."""
-
-    def summary(x: Array) -> tuple[Array, Array, Array]:
-        mean_square = jnp.mean(jnp.square(x.astype(working_dtype(x.dtype))))
-        return presets.is_set(spec, x), presets.are_placeholders([x]), mean_square
-
-    # Neighbouring rows cannot be compared along an Explicit axis.
-    mesh = sharding.mesh_of([x])
-    return (sharding.on_auto_axes(summary, mesh, jax.P()) if mesh.explicit_axes else summary)(x)
+    mean_square = jnp.mean(jnp.square(x.astype(working_dtype(x.dtype))))
+    return presets.is_set(spec, x), presets.are_placeholders([x]), mean_square
 
 
 def erased(drawn: Sequence[ParamSpec], arrays: Arrays) -> dict[str, str]:

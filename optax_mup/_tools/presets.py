@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from optax_mup._engine import sharding
 from optax_mup._linalg.products import working_dtype
 from optax_mup._spec import ParamSpec
 from optax_mup._trees import Arrays
@@ -21,8 +23,14 @@ def is_set(spec: ParamSpec, x: Array) -> Array:
     rows = max(spec.in_axes, key=spec.shape.__getitem__)
     if spec.role != "embedding" or spec.shape[rows] < 3 or x.size < _LEAST_ENTRIES:
         return zero
-    x = x.astype(working_dtype(x.dtype))
-    return zero | (jnp.sum(x * jnp.roll(x, 1, rows)) > _SMOOTH * jnp.sum(x * x))
+
+    def is_smooth(x: Array) -> Array:
+        return jnp.sum(x * jnp.roll(x, 1, rows)) > _SMOOTH * jnp.sum(x * x)
+
+    # Neighbouring rows cannot be compared along an Explicit axis.
+    mesh = sharding.mesh_of([x])
+    test = sharding.on_auto_axes(is_smooth, mesh, jax.P()) if mesh.explicit_axes else is_smooth
+    return zero | test(x.astype(working_dtype(x.dtype)))
 
 
 def are_placeholders(arrays: Sequence[Array]) -> Array:

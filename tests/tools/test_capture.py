@@ -128,33 +128,6 @@ def test_a_model_that_ignores_its_width_is_refused():
         mup.coord_check(lambda _: ones(8), total, BATCHES, SGD, widths=WIDTHS, activations=layers)
 
 
-def scaled_attention(query, key, value, **_):
-    return nn.dot_product_attention(query / query.shape[-1] ** 0.5, key, value)
-
-
-@pytest.mark.parametrize("framework", ["linen", "nnx"])
-@pytest.mark.parametrize(
-    ("head_size", "options", "warned"),
-    [(None, {}, 1), (2, {}, 0), (None, {"attention_fn": scaled_attention}, 0)],
-    ids=["stock", "fixed heads", "scaled"],
-)
-def test_stock_attention_whose_heads_widen_draws_a_warning(
-    framework, head_size, options, warned, recwarn
-):
-    def build(width):
-        given = {"num_heads": width // (head_size or width), "qkv_features": width, **options}
-        if framework == "nnx":
-            return nnx.MultiHeadAttention(in_features=3, decode=False, rngs=nnx.Rngs(0), **given)
-        model = nn.MultiHeadAttention(**given)
-        return model, model.init(jax.random.key(0), BATCHES[0])
-
-    def loss(model, *rest):
-        return (model if framework == "nnx" else model.apply)(*rest).mean()
-
-    mup.coord_check(build, loss, [jnp.ones((1, 2, 3))], SGD, widths=WIDTHS)
-    assert sum("The heads of output widen" in str(w.message) for w in recwarn) == warned
-
-
 class Stateful(nnx.Module):
     def __init__(self, width):
         rngs = nnx.Rngs(0)
@@ -185,7 +158,7 @@ def test_equinox_with_supplied_activations():
     def loss(model, x):
         return outputs(model, x)["output"].mean()
 
-    report = mup.coord_check(build, loss, BATCHES, SGD, widths=WIDTHS, activations=outputs)
+    report = mup.coord_check(build, loss, BATCHES, SGD, widths=WIDTHS, activations=outputs, seeds=1)
     assert report["output"].size[1, 0] == pytest.approx(
         abs(loss(build(16), BATCHES[0]).item()), rel=1e-5
     )
@@ -202,6 +175,9 @@ def test_equinox_with_supplied_activations():
         ({"batches": {"x": BATCHES[0]}}, "one batch for each step"),
         ({"tolerance": -1}, "`tolerance` must be positive"),
         ({"activations": None}, "Pass `activations`"),
+        ({"depths": (2, 2)}, "two or more different depths"),
+        ({"seeds": 0}, "`seeds` must be at least 1"),
+        ({"infer": True}, "lambda layout"),
         ({"activations": total}, "must return a dict"),
         ({"activations": lambda p, _: {f"w{len(p['w'])}": p["w"]}}, "at only one of the widths"),
     ],

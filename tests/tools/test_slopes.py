@@ -69,7 +69,7 @@ def in_mup(width, heads, split=False):
     )
 
 
-def check(tx, params=in_mup, heads=None, power=1, widths=(32, 512), steps=5):
+def check(tx, params=in_mup, heads=None, power=1, widths=(32, 512), steps=5, seeds=1):
     """Without `heads`, the model gains heads as it widens. With it, they widen too."""
 
     def build(width):
@@ -77,7 +77,7 @@ def check(tx, params=in_mup, heads=None, power=1, widths=(32, 512), steps=5):
         return Transformer(width, count, power), params(width, count)
 
     batches = [corpus().batch(0, step, 8, 32) for step in range(steps)]
-    return mup.coord_check(build, loss, batches, tx, widths=widths)
+    return mup.coord_check(build, loss, batches, tx, widths=widths, seeds=seeds)
 
 
 OPTIMIZERS = {
@@ -94,7 +94,8 @@ OPTIMIZERS = {
 def assert_in_mup(report, logits):
     """`logits` are the layers that start at a slope of -0.5."""
     assert report.passed, report
-    assert len(report) == 12
+    assert len(report) == 16
+    logits = (*logits, *(name.replace("_", " ") for name in logits), "output logits")
     for name, layer in report.items():
         assert layer.size_slope[0] == pytest.approx(-0.5 * (name in logits), abs=0.15), name
         assert layer.size_slope.max() <= 0.15, name
@@ -123,5 +124,6 @@ def test_plain_adamw_is_flagged():
 def test_heads_that_widen_need_mup_attention():
     right, usual = (check(OPTIMIZERS["adamw"], heads=2, power=power) for power in (1, 0.5))
     assert right.passed, right
-    assert "attention_logits still fades" in right.verdict
-    assert "The first is attention_logits: its change grows" in usual.verdict
+    assert "attention logits still fades" in right.verdict
+    assert usual.status == "failed"
+    assert list(usual.offenders)[:2] == ["attention logits", "attention_logits"]

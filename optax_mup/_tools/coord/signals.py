@@ -100,7 +100,12 @@ class Signals:
             closed = jax.make_jaxpr(traced)(list(flat.arrays.values()), self._batch)
         roles = Roles(graph := Graph(closed, list(flat.arrays), runnable=True))
         factors = Factors(roles, {})
-        found = [*_landmarks(roles, factors), *(_layers(roles, factors) if layers else ())]
+        shared = list(_landmarks(roles, factors))
+        nodes = {x.node for x in shared}
+        own = [x for x in _layers(roles, factors) if layers and x.node not in nodes]
+        # A layer of the model may itself be called "embedding", and keeps that name.
+        taken = {x.name for x in own}
+        found = [x._replace(name=f"the {x.name}") if x.name in taken else x for x in shared] + own
         found.sort(key=lambda signal: signal.node.order)
         calls, before = collections.Counter(x.name for x in found), collections.Counter()
         self._signals: dict[str, _Signal] = {}
