@@ -17,7 +17,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Array, _: None) -> tuple[Array, None]:
         width, layers = x.shape[-1], self.edited_layers
-        size, branch = width // self.heads, 1 / (layers or 1)
+        size, branch = width // self.heads, 2 / layers if layers else 1
         fused = nn.DenseGeneral((self.heads, 3 * size), use_bias=False, name="qkv")
         query, key, value = jnp.split(fused(nn.RMSNorm()(x)), 3, axis=-1)
         scale = 32**0.5 / size if layers else None

@@ -32,8 +32,8 @@ RATES = {"sso": 0.0125 * 2.0 ** np.arange(6), "adamw": 0.0005 * 2.0 ** np.arange
 
 
 class Setup(NamedTuple):
-    # "traced" is the usual model with `infer_layout`, "roles" the same with `scales=False`, "edited"
-    # the model edited by hand, and "gpt2" is Hugging Face's.
+    # "traced" is the usual model with `infer_layout`, "roles" the same with `scales=False`,
+    # "edited" the model edited by hand, and "gpt2" is Hugging Face's.
     model: str = "traced"
     optimizer: str = "sso"
     width: int = 64
@@ -148,7 +148,7 @@ def transfer() -> None:
 
 def slopes() -> None:
     corpus = text.load(None, CONTEXT // 2)
-    batches = [corpus.batch(0, i, BATCH // 2, CONTEXT // 2) for i in range(10)]
+    batches = [corpus.batch(0, i, BATCH // 2, CONTEXT // 2) for i in range(25)]
 
     def build(width: int, depth: int) -> tuple[Transformer, Any]:
         model = Transformer(width, depth, heads=2)
@@ -160,8 +160,8 @@ def slopes() -> None:
     ready = {name: getattr(mup, name) for name in ("sso", "muon_sphere", "muon", "hyperball")}
     ready |= {x: functools.partial(mup.muon, constraint=x) for x in ("post_clip", "pre_decay")}
     for name, make in (ready | {"adamw": mup.adamw}).items():
-        tx = functools.partial(make, 0.05)
-        sizes = {"widths": (64, 1024), "depths": (1, 8)}
+        tx = functools.partial(make, 0.1)
+        sizes = {"widths": (32, 512), "depths": (1, 8)}
         check = mup.coord_check(build, loss, batches, tx, infer=True, **sizes)  # pyright: ignore
         print(name, check, sep="\n", flush=True)
 

@@ -12,7 +12,8 @@ SECTIONS = {
     "Transformations": "scale_by_msign spectral_post_clip spectral_pre_decay "
     "spectral_sphere_retract renormalize per_matrix",
     "Weights and state": "initialize reparametrize state_shardings",
-    "Layouts": "resolve describe ParamSpec Rule Layout Layout.to_json Layout.from_json",
+    "Layouts": "infer_layout resolve describe ParamSpec Rule Layout Layout.to_json "
+    "Layout.from_json",
     "Checks": "coord_check check_chain norm_report diagnostics",
     "Arrays": "msign mclip",
 }

@@ -73,6 +73,7 @@ def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
         for name, layer in report.items()
     }
     results = {"passed": report.passed, "offenders": report.offenders, "widths": widths}
+    results |= {"status": report.status, "doubts": report.doubts}
     experiment.publish(str(report), results | {"layers": layers}, report.plot())
     if not report.passed:
         raise UserError(report.verdict)

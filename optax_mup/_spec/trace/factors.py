@@ -21,7 +21,7 @@ from optax_mup._spec.traced import Factor, Traced
 # The sizes at which a model's usual attention scale, and its unscaled branches, are left as they
 # are. docs/results.md has the runs behind them.
 BASE_HEAD_SIZE = 32
-BASE_BRANCHES = 2
+BASE_BRANCHES = 4
 
 
 class Factors:
@@ -67,7 +67,7 @@ class Factors:
         return max(sizes, default=None)
 
     def _setters(self, node: Node) -> set[tuple[str, int]]:
-        """The pieces that set an activation's size. A fused bias serves several, and is left out."""
+        """The pieces that set an activation's size, but for biases, which may serve several."""
         sources = self._sources.get(node, {}).items()
         setters = ((use, source) for use, source in sources if use and use.kind != "bias")
         return {(use.path, i) for use, source in setters for i in self._pieces(use, source)}

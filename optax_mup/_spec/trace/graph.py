@@ -16,6 +16,7 @@ from optax_mup._spec.trace import constants
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "remat", "checkpoint"}
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"}
 _BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
+_ORDERS = {"sort", "top_k", "argmax", "argmin"}
 _RANDOM = {"random_bits", "threefry2x32", "rng_bit_generator"}
 
 
@@ -96,7 +97,8 @@ class Graph:
     def _add(self, op: str, inputs: list[Node], aval: Any, **params: Any) -> Node:
         dtype = getattr(aval, "dtype", np.dtype(bool))
         # A custom derivative may pass a gradient through integers, as quantisation does.
-        floating = jnp.issubdtype(dtype, jnp.number if self._custom else jnp.inexact)
+        rounded = self._custom and op not in _ORDERS and any(x.floating for x in inputs)
+        floating = jnp.issubdtype(dtype, jnp.number if rounded else jnp.inexact)
         shape = tuple(getattr(aval, "shape", ()))
         node = Node(op, params, inputs, shape, len(self.nodes), floating, repeats=self._repeats)
         for source in inputs:

@@ -11,6 +11,7 @@ from optax_mup._spec.layout import Layout, patterns_for
 from optax_mup._spec.names.evidence import Shapes, Unclear
 from optax_mup._spec.names.read import NO_RULE, read
 from optax_mup._spec.outline import Outline, outline
+from optax_mup._spec.param import Role
 from optax_mup._spec.patterns import match
 from optax_mup._spec.resolve import specs_of
 from optax_mup._spec.rules import Rule
@@ -92,7 +93,7 @@ def _doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) ->
     notes = {
         f"The outputs do not depend on {_listed(unused)}, which will not be trained. Return all "
         "that the loss uses, or confirm it with `mup.Rule(frozen=True)`.": unused,
-        f"A kernel hides the use of {_listed(opaque)}, so names decide their roles. {plain}": opaque,
+        f"A kernel hides the use of {_listed(opaque)}, so names decide. {plain}": opaque,
         f"If `{min(kernels, default='')}` computes attention, its logits get no muP factor, since "
         f"the kernel cannot be read. {plain}": factors and kernels,
         f"No parameter can hold a muP factor, so the model itself must {', and '.join(missed)}. Or "
@@ -147,7 +148,7 @@ def infer_layout(
         )
     roles, known, layout = Roles(graph), outline(flat, params), Layout(rules, model=params)
     traced = {path: x for path, x in roles.found.items() if isinstance(x, Traced)}
-    by_role = {path: x.role for path, x in traced.items()}
+    by_role: dict[str, Role] = {path: x.role for path, x in traced.items()}
     ruled = match(patterns_for(layout, flat), list(flat.arrays), by_role)
     _refuse_unclear(known, roles, ruled)
     factors = Factors(roles, {p: x.scale for p, x in ruled.items() if x.scale}) if scales else None

@@ -60,7 +60,7 @@ class Output:
             if ends and operand not in self._mixed:
                 self.places[self._place(node, side)].add(view.selection)
                 self._shapes.append(self._digits(view, range(len(view.dims))))
-            if node.op in ops.DOTS and side < 2 or (multiplies and strangers):
+            if (node.op in ops.DOTS and side < 2) or (multiplies and strangers):
                 self._find_experts(node, side, view)
         if not passes:
             return False

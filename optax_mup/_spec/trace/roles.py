@@ -26,7 +26,7 @@ class Opaque(NamedTuple):
 def _traced(
     role: Role, shape: Shape, ins: set[int], outs: set[int], reason: str, **rest: object
 ) -> Traced:
-    """Axes of length 1 leave no trace. They go where a side would be empty, or else to the input."""
+    """Axes of length 1 leave no trace. They go to a side that is empty, or else to the input."""
     ins, outs = set(ins), set(outs)
     ones = [axis for axis, size in enumerate(shape) if size == 1]
     if role in ("gain", "bias") and not ins:
@@ -133,7 +133,7 @@ class Roles:
             return _traced("head", shape, ins, outs, f"the last {product} before the output")
         followed = [self.outputs[own] for own in uses if own in self.outputs]
         if any("query" in output.places for output in followed):
-            # `w[0]`, `w[1]` and `w[2]` on one input are a fused QKV, whose query needs its own scale.
+            # `w[0]`, `w[1]` and `w[2]` on one input are a fused QKV, whose query has its own scale.
             for a, b in itertools.pairwise(uses):
                 same = (
                     a.operand and b.operand and ops.origin(a.operand)[-1] in ops.origin(b.operand)

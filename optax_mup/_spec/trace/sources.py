@@ -66,7 +66,7 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         if scaled := ops.constant_factor(node):
             return _joined([known[scaled[0]]], scaled[1]) if scaled[0] in known else None
         if node.op in ops.DOTS or node.op in ("mul", "div"):
-            return multiplied(node, operands) if len(operands) > 1 else known.get(*operands, None)
+            return known.get(operands[0]) if len(operands) == 1 else multiplied(node, operands)
         shifted = node.op in ops.SUMS and any(x.constant for x in node.inputs)
         if node.op not in _PROPORTIONAL or shifted or node in roles.structure.residuals:
             return None

@@ -2,7 +2,7 @@
 
 import collections
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from optax_mup._spec.trace import ops, views
 from optax_mup._spec.trace.graph import Graph, Node
@@ -227,7 +227,7 @@ def _settled(uses: list[Use]) -> list[Use]:
         uses = [use for use in uses if not use.tentative]
     else:
         uses = [use for use in uses if not use.held.summed or use.kind == "kernel"]
-    order: list[Kind] = list(Kind.__args__)  # pyright: ignore[reportAttributeAccessIssue]
+    order = get_args(Kind)
     best = min((use.kind for use in uses), key=order.index, default=None)
     # A tied table is both looked up and multiplied.
     kept = [use for use in uses if use.kind == best or (best, use.kind) == ("lookup", "product")]

@@ -5,6 +5,7 @@ Reshaping a (D, 3·H·K) kernel to (D, H, 3, K) cuts one digit into three. A sli
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -74,8 +75,7 @@ def _length(digits: Digits) -> int:
 def _merged(digits: Digits, size: int) -> Digit:
     axes = tuple(sorted({axis for digit in digits for axis in digit.axes}))
     adjacent = all(
-        a.axes == b.axes and a.stride == b.stride * b.size
-        for a, b in zip(digits, digits[1:], strict=False)
+        a.axes == b.axes and a.stride == b.stride * b.size for a, b in itertools.pairwise(digits)
     )
     return Digit(axes, size, digits[-1].stride if digits and adjacent else 0)
 

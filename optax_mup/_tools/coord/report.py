@@ -20,6 +20,7 @@ _BY_SYMPTOM = {
         "the rate is 0 or tiny, a parameter is frozen, or a gate that starts at zero is still shut",
         "Take more steps at a higher rate, with no warm-up and nothing frozen",
     ),
+    "early": ("training has not yet outgrown the random start", "Take more steps at a higher rate"),
     "noise": ("noise", "Use more seeds, larger batches or a wider range of sizes"),
     "narrow": ("the smallest models are too small", "Start from a larger size"),
 }

@@ -30,7 +30,7 @@ class Layer(NamedTuple):
 
 class Finding(NamedTuple):
     text: str
-    # What went wrong: "infinite", "large", "grows", "fades", "still", "noise" or "narrow".
+    # What went wrong: "infinite", "large", "grows", "fades", "still", "early", "noise" or "narrow".
     symptom: str
     certain: bool
 
@@ -78,7 +78,7 @@ def still_small(layer: Layer, tolerance: float) -> bool:
 def _tests(
     sizes: Sequence[int], rows: Sequence[dict[str, Any]], tolerance: float
 ) -> Iterator[tuple[str, str, float, float, float]]:
-    """What is tested, its symptom, its slope and error bar, and by how much it is past the limit."""
+    """What is tested, its symptom, its slope and error bar, and how far it is past the limit."""
     layer = fit(sizes, rows)
     start, change, end = layer.size_slope[0], layer.change_slope[-1], layer.size_slope[-1]
     yield "its size before training grows", "large", start, layer.size_error[0], start - tolerance
@@ -109,11 +109,16 @@ def judge(
         return Finding("its output is not finite", "infinite", True)
     if not layer.change.any() and all(row.get("fixed", "sizes" not in row) for row in rows):
         return None
+    # Attention that is still even averages its values, which makes later layers start small too.
+    start = layer.size_slope[0]
+    early = start < -tolerance and layer.change_slope[-1] >= max(start, _LOGITS_START) - tolerance
     larger = list(_tests(sizes[half:], rows[half:], tolerance)) if len(sizes) > 2 else None
     for i, (what, symptom, slope, error, excess) in enumerate(_tests(sizes, rows, tolerance)):
         text = f"{what} as {axis}^{slope:+.2f}" + (f" ± {error:.2f}" if error > 0.005 else "")
         error = np.nan_to_num(error)
-        if excess > error and larger and larger[i][-1] <= 0:
+        if excess > 0 and symptom == "fades" and early:
+            findings.append(Finding(f"{text}, which its small start may explain", "early", False))
+        elif excess > error and larger and larger[i][-1] <= 0:
             findings.append(
                 Finding(f"{text}, but not from {axis} {sizes[half]} on", "narrow", False)
             )
@@ -128,7 +133,7 @@ def judge(
     unlearned = layer.change_slope[-1] < min(_LOGITS_START + tolerance, -tolerance)
     if rows[0].get("kind") == LOGITS and unlearned and not findings:
         text = f"its change fades as {axis}^{layer.change_slope[-1]:+.2f}, as its random start does"
-        return Finding(text, "still", False)
+        return Finding(text, "early", False)
     return findings[0] if findings else None
 
 

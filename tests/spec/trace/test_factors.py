@@ -9,8 +9,21 @@ from jax import lax, nn
 import optax_mup as mup
 from optax_mup._spec.trace.factors import BASE_BRANCHES, BASE_HEAD_SIZE
 from tests.spec.trace.reading import (
-    TOKENS, D, E, H, K, T, V, X, attend, heads, rms, rotary, scales, shaped,
-)  # fmt: skip
+    TOKENS,
+    D,
+    E,
+    H,
+    K,
+    T,
+    V,
+    X,
+    attend,
+    heads,
+    rms,
+    rotary,
+    scales,
+    shaped,
+)
 
 # The query's scale where the model divides by the root of the head size, and where it does not.
 STOCK, BARE = (BASE_HEAD_SIZE / K) ** 0.5, BASE_HEAD_SIZE**0.5 / K
@@ -63,6 +76,21 @@ def experts(x, router, w):
     return jnp.einsum("bte,bted->btd", nn.softmax(x @ router), jnp.einsum("btd,edf->btef", x, w))
 
 
+@jax.custom_vjp
+def unsorted(x, order):
+    return x[jnp.argsort(order)]
+
+
+unsorted.defvjp(lambda x, order: (unsorted(x, order), order), lambda order, g: (g[order], None))
+
+
+def sorted_experts(x, router, w):
+    gates, chosen = lax.top_k(nn.softmax(x.reshape(-1, D) @ router), 1)
+    order, sizes = jnp.argsort(chosen[:, 0]), jnp.bincount(chosen[:, 0], length=E)
+    y = unsorted(lax.ragged_dot(x.reshape(-1, D)[order], w, sizes), order)
+    return jnp.einsum("kbd,bk->bd", y[None], gates).reshape(x.shape)
+
+
 def batch_norm(x, w, gain):
     """As Flax evaluates it, with running statistics."""
     return (x @ w - jnp.arange(D)) * (lax.rsqrt(jnp.asarray(np.ones(D))) * gain)
@@ -96,15 +124,31 @@ def tied_with_a_value_head(p, t):
 ATTENTION = [SQUARE, (D,), SQUARE, (D, V)]
 ENDS, STACK, VECTORS, TIED = [SQUARE, (D, V)], (6, D, D), (6, D), [(V, D), (D,), (D,)]
 CASES = {
-    "embedding": (lambda p, t: (p[0][t] * 4 + p[1]) @ p[2], [(V, D), (T, D), (D, V)], [1 / 4, 1, 8]),
-    "both tables": (lambda p, t: (p[0][t] + p[1]) * 4 @ p[2], [(V, D), (T, D), (D, V)], [1 / 4, 1 / 4, 8]),
-    "on a weight": (lambda p, x: nn.gelu(x @ (p[0] / 5) + p[1]) @ p[2], [SQUARE, (D,), (D, V)], [5, 1, 8]),
+    "embedding": (
+        lambda p, t: (p[0][t] * 4 + p[1]) @ p[2],
+        [(V, D), (T, D), (D, V)],
+        [1 / 4, 1, 8],
+    ),
+    "both tables": (
+        lambda p, t: (p[0][t] + p[1]) * 4 @ p[2],
+        [(V, D), (T, D), (D, V)],
+        [1 / 4, 1 / 4, 8],
+    ),
+    "on a weight": (
+        lambda p, x: nn.gelu(x @ (p[0] / 5) + p[1]) @ p[2],
+        [SQUARE, (D,), (D, V)],
+        [5, 1, 8],
+    ),
     "on an input": (lambda p, x: nn.relu(x @ p[0]) / 3 @ p[1], ENDS, [1, 24]),
     "between two": (lambda p, x: x @ p[0] / 3 @ p[1], ENDS, [3, 8]),
     "exact gelu": (lambda p, x: nn.gelu(x @ p[0], approximate=False) @ p[1], ENDS, [1, 8]),
     "soft cap": (lambda p, x: 30 * jnp.tanh(x @ p[0] @ p[1] / 30), ENDS, [1, 8]),
     "dropout": (lambda p, x: dropout(x @ p[0]) @ p[1], ENDS, [1, 8]),
-    "dropout by a product": (lambda p, x: x @ p[0] / 3 * jax.random.bernoulli(jax.random.key(0)) / 0.5 @ p[1], ENDS, [3, 8]),
+    "dropout by a product": (
+        lambda p, x: x @ p[0] / 3 * jax.random.bernoulli(jax.random.key(0)) / 0.5 @ p[1],
+        ENDS,
+        [3, 8],
+    ),
     "mean pooling": (lambda p, x: nn.relu(x @ p[0]).mean(1) @ p[1], ENDS, [1, 8]),
     "masked heads": (masked_heads, [SQUARE, *ENDS], [STOCK, 1, 8]),
     "batch norm": (deep(batch_norm), [*ENDS, STACK, VECTORS], [1, 8, 1, SIX]),
@@ -112,26 +156,47 @@ CASES = {
     "stock attention": (attention(), ATTENTION, [STOCK, STOCK, 1, 8]),
     "folded attention": (attention(scale=1), ATTENTION, [BARE, BARE, 1, 8]),
     "edited attention": (attention(scale=BARE), ATTENTION, [1, 1, 1, 8]),
-    "on the query": (attention(lambda q: rotary(q) / K**0.5, scale=1), ATTENTION, [STOCK, STOCK, 1, 8]),
-    "query norm": (attention(lambda q, g: rotary(rms(q) * (1 + g))), [*ATTENTION, (K,)], [1, 1, 1, 8, STOCK]),
+    "on the query": (
+        attention(lambda q: rotary(q) / K**0.5, scale=1),
+        ATTENTION,
+        [STOCK, STOCK, 1, 8],
+    ),
+    "query norm": (
+        attention(lambda q, g: rotary(rms(q) * (1 + g))),
+        [*ATTENTION, (K,)],
+        [1, 1, 1, 8, STOCK],
+    ),
     "query norm, no gain": (attention(rms), ATTENTION, [1, 1, STOCK, 8]),
     "keys first": (keys_first, [(D, K), (D, K), (D, V)], [STOCK, 1, 8]),
     "fused": (fused, [(D, 3 * D), (3 * D,), (D, V)], [(STOCK, 1, 1), STOCK, 8]),
     "joined": (joined, [SQUARE] * 3 + [(D, V)], [STOCK, 1, 1, 8]),
     "shared": (shared_query_and_key, ENDS, [STOCK**0.5, 8]),
-    "depth": (deep(lambda x, a, w, b: dropout(nn.gelu(x @ a) @ w + b)), [*ENDS, STACK, STACK, VECTORS], [1, 8, 1, SIX, SIX]),
+    "depth": (
+        deep(lambda x, a, w, b: dropout(nn.gelu(x @ a) @ w + b)),
+        [*ENDS, STACK, STACK, VECTORS],
+        [1, 8, 1, SIX, SIX],
+    ),
     "edited depth": (deep(lambda x, w: dropout(x @ w) * SIX), [*ENDS, STACK], [1, 8, 1]),
     "norm after": (deep(lambda x, w, g: rms(x @ w) * g), [*ENDS, STACK, VECTORS], [1, 8, 1, SIX]),
-    "post-norm": (deep(lambda x, w, g: x @ w, lambda x, y, w, g: rms(x + y) * g), [*ENDS, STACK, VECTORS], [1, 8, SIX, 1]),
+    "post-norm": (
+        deep(lambda x, w, g: x @ w, lambda x, y, w, g: rms(x + y) * g),
+        [*ENDS, STACK, VECTORS],
+        [1, 8, SIX, 1],
+    ),
     "experts": (deep(experts), [*ENDS, (6, D, E), (6, E, D, D)], [1, 8, 1, SIX]),
+    "sorted experts": (deep(sorted_experts), [*ENDS, (6, D, E), (6, E, D, D)], [1, 8, 1, SIX]),
     "gated": (deep(gated), [*ENDS, STACK, STACK], [1, 8, 1, SIX]),
-    "two streams": (two_streams, [SQUARE] * 6 + [(D, V)], [3 * SIX] * 2 + [1] + [2 * SIX] * 3 + [8]),
+    "two streams": (
+        two_streams,
+        [SQUARE] * 6 + [(D, V)],
+        [3 * SIX] * 2 + [1] + [2 * SIX] * 3 + [8],
+    ),
     "tied": (tied(), TIED, [1, 8 / D, 8 / D]),
     "tied and multiplied": (tied(5), TIED, [1 / 5, 40 / D, 40 / D]),
     "tied and edited": (tied(1, lambda x: x * 8 / D), TIED, [1, 1, 1]),
     "tied and capped": (tied(1, lambda x: 30 * jnp.tanh(x / 30)), TIED, [1, 8 / D, 8 / D]),
     "value head": (tied_with_a_value_head, [(V, D), (D,), (D, 1)], [1, 8 / D, D]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.filterwarnings("error")
