@@ -10,11 +10,12 @@ from collections.abc import Mapping
 
 from optax_mup._spec.param import DEFAULT_SCALES
 from optax_mup._spec.trace import ops, views
+from optax_mup._spec.trace.attention import Attention, paired
 from optax_mup._spec.trace.graph import Node
+from optax_mup._spec.trace.linear import soft_cap
 from optax_mup._spec.trace.outputs import Pieces
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._spec.trace.sources import Source, find_sources
-from optax_mup._spec.trace.structure import Attention, soft_cap
 from optax_mup._spec.trace.uses import Use
 from optax_mup._spec.traced import Factor, Traced
 
@@ -38,13 +39,7 @@ class Factors:
         structure = roles.structure
         for attention in structure.attentions.values():
             self._scale_attention(attention)
-        longest = max(structure.lengths.values(), default=0)
-        for residual in structure.residuals.values():
-            # A lone shortcut inside a block, such as a state-space layer's, adds no depth.
-            if (length := structure.lengths[residual.stream]) > 1 or longest == 1:
-                name = f"a depth of {length} residual branches"
-                if not self._scale(residual.branch, BASE_BRANCHES / length, name):
-                    self._miss(residual.branch, BASE_BRANCHES / length, "a residual branch")
+        self._scale_branches()
         for use in self.last_products():
             if self._traced[use.path].role == "embedding":
                 self._scale_tied(use)
@@ -87,6 +82,9 @@ class Factors:
             # Neither a target that is subtracted nor what is gathered in a loop is the same output.
             sums = sums and (user.op not in ops.SUMS or all(x.learned for x in others))
             normed = use.kind == "gain" and user.op == "mul" and use in self._sources.get(user, {})
+            # A constant just before a sum is a mean's divisor.
+            if scaled and user.users and all(x.op == "reduce_sum" for x in user.users):
+                break
             if not (scaled or sums or normed or user.op in ops.MOVES or soft_cap(user)):
                 break
             node, multiplier = user, multiplier * (scaled[1] if scaled else 1)
@@ -117,20 +115,32 @@ class Factors:
         ends = (node for node in structure.nodes if node in structure.last)
         return [use for node in ends for use in uses.by_node(node, "product") if not use.inner]
 
+    def _before(self, use: Use, claimed: set[Node]) -> float:
+        """The constant on a matrix's input, unless it belongs to what made that input."""
+        *way, made = ops.origin(use.operand or use.node)
+        free = (ops.constant_factor(x) for x in way if x.learned and x not in claimed)
+        constant = math.prod(scaled[1] for scaled in free if scaled)
+        fan_in = math.prod(self._roles.graph.params[use.path].shape[axis] for axis in use.ins)
+        by_width = any(math.isclose(constant, fan_in**-power, rel_tol=0.01) for power in (0.5, 1))
+        # A mean ends in a constant of its own, and so do activations such as `hard_sigmoid`.
+        normed = made.op in ("mul", "div") and any(map(ops.norm_size, made.inputs))
+        plain = made.op in ("max", "tanh") or normed or made in self._roles.structure.residuals
+        return constant if plain or (by_width and made.op in ops.ENTRYWISE - ops.SUMS) else 1.0
+
     def _cancel_constants(self) -> None:
-        ways = {}
+        ways, structure, uses = {}, self._roles.structure, self._roles.uses
         for path, traced in self._traced.items():
             for use in self._roles.uses.by_path[path]:
                 tied = traced.role == "embedding" and use.kind == "product"
                 if not (traced.preset or use.inner or tied):
                     ways[use] = self.after(use)
         claimed, constants = {node for *_, way in ways.values() for node in way}, {}
-        for use, (_, multiplier, _) in ways.items():
-            # A constant on a matrix's input counts too, unless it is on another one's output.
-            before = ops.origin(use.operand) if use.kind == "product" and use.operand else []
-            for node in before:
-                if node.learned and node not in claimed and (scaled := ops.constant_factor(node)):
-                    multiplier *= scaled[1]
+        for use, (_, multiplier, way) in ways.items():
+            # The constant of a product of two activations is that product's, as in attention.
+            if use.node in structure.scores or any(paired(x, uses) for x in way[-1].users):
+                multiplier = 1.0
+            if use.kind == "product":
+                multiplier *= self._before(use, claimed)
             constants.setdefault(use.path, multiplier * abs(use.held.multiplier))
         for path, constant in constants.items():
             for piece in range(self._count(path)):
@@ -153,8 +163,32 @@ class Factors:
         if (factor := size / (self.size(node) or 1)) < 0.95:
             self.missed.append(f"multiply {what} by {factor:.4g}")
 
+    def _scale_branches(self) -> None:
+        structure, uses = self._roles.structure, self._roles.uses
+        longest = max(structure.lengths.values(), default=0)
+        for node, residual in structure.residuals.items():
+            length = structure.lengths[residual.stream]
+            # A lone shortcut adds no depth if it is inside a block, or goes around the whole model.
+            if not length or (
+                length == 1
+                and (longest > 1 or (node in structure.last and not residual.skip.learned))
+            ):
+                continue
+            if length == math.inf:
+                self.missed.append(
+                    f"multiply the branches of its `while_loop` by {BASE_BRANCHES} / their number"
+                )
+                continue
+            name, size = f"a depth of {length} residual branches", BASE_BRANCHES / length
+            if not self._scale(residual.branch, size, name):
+                self._miss(residual.branch, size, "a residual branch")
+            # In `x + h @ w + b`, the bias is added only after the sum.
+            for use in (own for user in node.users for own in uses.by_node(user, "bias")):
+                if self._traced[use.path].role == "bias" and not self._traced[use.path].preset:
+                    self._found[use.path, 0][name] = size
+
     def _scale_attention(self, attention: Attention) -> None:
-        query, key, _, head_size, _, multiplier = attention
+        query, key, _, head_size, _, multiplier, _ = attention
         wanted = math.sqrt(BASE_HEAD_SIZE) / head_size / multiplier
         name = f"attention with heads of {head_size}"
         if self._setters(query) & self._setters(key):

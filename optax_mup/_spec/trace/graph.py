@@ -16,8 +16,19 @@ from optax_mup._spec.trace import constants
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "remat", "checkpoint"}
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"}
 _BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
+# The most entries of a closed-over array that are looked at, as of a scale for each head.
+_SMALL = 1024
 _ORDERS = {"sort", "top_k", "argmax", "argmin"}
 _RANDOM = {"random_bits", "threefry2x32", "rng_bit_generator"}
+
+
+@dataclass(eq=False)
+class Loop:
+    # Infinite for a `while_loop`.
+    length: float
+    # As its body sees them.
+    carries: list["Node"] = field(default_factory=list)
+    scanned: list["Node"] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -35,8 +46,7 @@ class Node:
     # The equation, and which of its results this is.
     equation: Any = None
     result: int = 0
-    # How often it runs, within the loops around it.
-    repeats: int = 1
+    loops: tuple[Loop, ...] = ()
     # What it depends on: parameters, the arguments, arrays that the function closes over, a loop's
     # step, random numbers.
     learned: bool = False
@@ -81,7 +91,8 @@ class Graph:
 
     def __init__(self, closed: Any, paths: Sequence[str], runnable: bool = False) -> None:
         self.nodes: list[Node] = []
-        self._runnable, self._repeats, self._custom = runnable, 1, False
+        self._runnable, self._custom = runnable, False
+        self._loops: tuple[Loop, ...] = ()
         self.inputs = [self._add("input", [], var.aval) for var in closed.jaxpr.invars]
         self.params = dict(zip(paths, self.inputs, strict=False))
         for i, node in enumerate(self.inputs):
@@ -100,7 +111,7 @@ class Graph:
         rounded = self._custom and op not in _ORDERS and any(x.floating for x in inputs)
         floating = jnp.issubdtype(dtype, jnp.number if rounded else jnp.inexact)
         shape = tuple(getattr(aval, "shape", ()))
-        node = Node(op, params, inputs, shape, len(self.nodes), floating, repeats=self._repeats)
+        node = Node(op, params, inputs, shape, len(self.nodes), floating, loops=self._loops)
         for source in inputs:
             node.learned |= source.learned
             node.data |= source.data
@@ -114,9 +125,12 @@ class Graph:
     def _given(self, value: Any, aval: Any) -> Node:
         node = self._add("given", [], aval, value=value)
         plain = node.floating or jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer)
-        if node.size == 1 and plain and not _checks.is_traced(value):
-            node.value = np.abs(x) if np.iscomplexobj(x := np.asarray(value)) else x.astype(float)
-            node.value = node.value.reshape(())
+        if 0 < node.size <= _SMALL and plain and not _checks.is_traced(value):
+            x = np.asarray(value).ravel()
+            x = np.abs(x) if np.iscomplexobj(x) else x.astype(float)
+            # An array of zeros or ones is more likely a made-up batch than a constant.
+            if node.size == 1 or (node.floating and (x == x[0]).all() and x[0] not in (0, 1)):
+                node.value = np.asarray(x[0])
         node.captured = node.value is None
         return node
 
@@ -152,9 +166,10 @@ class Graph:
             if op == "optimization_barrier":
                 return inputs
             if op == "scan":
-                return self._scan(params["jaxpr"], inputs, avals, params["length"])
+                return self._scan(params["jaxpr"], inputs, avals, Loop(params["length"]))
             if op == "while":
-                return self._scan(params["body_jaxpr"], inputs[params["cond_nconsts"] :], avals, 1)
+                own = inputs[params["cond_nconsts"] :]
+                return self._scan(params["body_jaxpr"], own, avals, Loop(math.inf))
             if op == "shard_map":
                 body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
                 pairs = zip(inputs, body.invars, strict=True)
@@ -167,7 +182,7 @@ class Graph:
             node.value = constants.fold(op, [x.value for x in inputs], params, avals[i])
         return results
 
-    def _scan(self, body: Any, inputs: list[Node], avals: list[Any], length: int) -> list[Node]:
+    def _scan(self, body: Any, inputs: list[Node], avals: list[Any], loop: Loop) -> list[Node]:
         """Writes the body once. What is scanned over has one axis fewer inside it."""
         ins, outs = body.jaxpr.invars, body.jaxpr.outvars
         scanned = sum(len(x.shape) > v.aval.ndim for x, v in zip(inputs, ins, strict=True))
@@ -179,11 +194,12 @@ class Graph:
             op = "carry" if i < first + carried else "scanned"
             inner[i] = node = self._add(op, [inputs[i]], ins[i].aval)
             node.looped = True
+            (loop.carries if op == "carry" else loop.scanned).append(node)
             if op == "carry" and node.floating:
                 node.learned, node.data, node.random = any(x.learned for x in inputs), True, False
-        outer, self._repeats = self._repeats, self._repeats * length
+        outer, self._loops = self._loops, (*self._loops, loop)
         results = self._inline(body, inner)
-        self._repeats = outer
+        self._loops = outer
         for start, node, last in zip(
             inputs[first:], inner[first:], results[:carried], strict=False
         ):

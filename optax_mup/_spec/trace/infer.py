@@ -26,6 +26,9 @@ _NAMED = 5
 
 
 def _is_array(x: Any) -> bool:
+    if isinstance(x, np.ndarray) and x.dtype.kind in "OSUM":
+        # A column of texts or dates in a batch.
+        return False
     return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, np.generic | type)
 
 
@@ -96,8 +99,8 @@ def _doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) ->
         f"A kernel hides the use of {_listed(opaque)}, so names decide. {plain}": opaque,
         f"If `{min(kernels, default='')}` computes attention, its logits get no muP factor, since "
         f"the kernel cannot be read. {plain}": factors and kernels,
-        f"No parameter can hold a muP factor, so the model itself must {', and '.join(missed)}. Or "
-        "give the norm before it a gain.": missed,
+        f"No parameter was found to hold a muP factor, as after a norm with no gain. So the "
+        f"model itself must {', and '.join(missed)}.": missed,
     }
     return [note for note, holds in notes.items() if holds]
 
@@ -111,7 +114,8 @@ def infer_layout(
     and to the optimizer, and `describe` shows what was read. It fits this tree at this size alone.
 
     Args:
-      forward: returns the model's outputs or its loss.
+      forward: returns the model's outputs or its loss. Bind any keyword arguments to it with
+        `functools.partial`.
       params: a tree of arrays or of their shapes, or an NNX or Equinox module.
       *args: the other arguments of `forward`, such as a batch. Only arrays among them are traced.
       rules: as for `Layout`. They override what is read.
@@ -144,7 +148,8 @@ def infer_layout(
     if not any(node.live for node in graph.params.values()):
         raise ValueError(
             "No floating-point output of `forward` depends on `params`. It must compute the "
-            "model's outputs or its loss from its first argument, and return them."
+            "model's outputs or its loss from its first argument, and return them as arrays or a "
+            "pytree of arrays."
         )
     roles, known, layout = Roles(graph), outline(flat, params), Layout(rules, model=params)
     traced = {path: x for path, x in roles.found.items() if isinstance(x, Traced)}

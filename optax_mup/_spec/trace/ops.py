@@ -68,7 +68,7 @@ def constant_factor(node: Node) -> tuple[Node, float] | None:
         return None
     factor = abs(second.constant) ** (1 if node.op == "mul" else -1)
     # These two only undo what a sum or a mask did to the size.
-    return first, 1.0 if _is_mean(first, factor) or _is_dropout(node, first) else factor
+    return first, 1.0 if _is_mean(first, factor) or _is_dropout(node, first, factor) else factor
 
 
 def _is_mean(total: Node, factor: float) -> bool:
@@ -80,19 +80,19 @@ def _is_mean(total: Node, factor: float) -> bool:
     return math.isclose(factor * math.prod(window), 1, rel_tol=0.01)
 
 
-def _is_dropout(node: Node, operand: Node) -> bool:
+def _is_dropout(node: Node, operand: Node, factor: float) -> bool:
     """Whether this is the division by the keep rate, just before the mask or just after it."""
 
     def masks(x: Node) -> bool:
         return x.op in ("mul", "select_n") and any(given.random for given in x.inputs)
 
-    def divides(x: Node) -> bool:
-        return x.op == "div" and x.inputs[1].constant is not None
+    def rescales(x: Node) -> bool:
+        return x.op in ("mul", "div") and x.inputs[1].constant is not None
 
-    if masks(operand):
-        return operand.op == "mul" and divides(node)
+    if factor <= 1 or masks(operand):
+        return factor > 1 and operand.op == "mul"
     after = [x for x in node.users if masks(x)]
-    return any(x.op == "select_n" or not any(map(divides, x.users)) for x in after)
+    return any(x.op == "select_n" or not any(map(rescales, x.users)) for x in after)
 
 
 def origin(node: Node) -> list[Node]:

@@ -78,6 +78,8 @@ class Output:
 
     def _find_experts(self, node: Node, side: int, view: View) -> None:
         """Experts each have a weight of their own next, or are weighed by a router's gates."""
+        if node.inputs[side] in self._structure.operands:
+            return
         other, every = node.inputs[1 - side], self._digits(view, range(len(view.dims)))
         if node.op in ops.DOTS:
             summed, batch, free = ops.dot_axes(node, side)

@@ -43,6 +43,11 @@ def _differing(a: Use, b: Use) -> set[int]:
     return {axis for axis, (i, j) in enumerate(starts) if i != j} - a.view.axes()
 
 
+def _is_variance(use: Use) -> bool:
+    """Whether it is used as `sqrt(variance + epsilon)`."""
+    return use.kind == "preset" and use.node.op in ("sqrt", "rsqrt") and 0 < use.held.offset < 0.1
+
+
 class Roles:
     """The reading of every parameter of a graph, in `found`."""
 
@@ -70,6 +75,8 @@ class Roles:
                 if self._makers.setdefault(later, use).node.order < use.node.order:
                     self._makers[later] = use
         self._reached = ancestors(graph.outputs, lambda _: True)
+        firsts = (own[0] for own in self.uses.by_path.values() if own)
+        self._variances = {graph.params[use.path].shape for use in firsts if _is_variance(use)}
         self.found = {path: self._read(path) for path in graph.params}
 
     def _read(self, path: str) -> Traced | Unclear | Opaque:
@@ -81,6 +88,9 @@ class Roles:
             return _traced("bias", shape, set(), every, reason, frozen=bool(node.size))
         use, stack = uses[0], self._stacks[path]
         ins, outs = use.ins - stack, use.outs - stack
+        is_mean = use.kind == "bias" and use.held.multiplier < 0 and shape in self._variances
+        if is_mean or _is_variance(use):
+            return _traced("bias", shape, set(), every, "a norm's running statistic", frozen=True)
         if use.kind == "kernel":
             return Opaque(use.node.op)
         if use.kind == "unknown":
@@ -110,7 +120,7 @@ class Roles:
     def _taps(self, uses: list[Use]) -> set[int]:
         """The window of a depthwise convolution that is written as `sum(w[i] * shifted(x, i))`."""
         axes = _differing(uses[0], uses[-1])
-        reached = ({x for x, _ in self.structure.linear_from(u.node)} for u in (uses[0], uses[-1]))
+        reached = (set(self.structure.linear_from(u.node)) for u in (uses[0], uses[-1]))
         sums = set.intersection(*reached) if axes else set()
         return axes if sums and min(sums, key=lambda x: x.order).op in ops.SUMS else set()
 
@@ -129,7 +139,7 @@ class Roles:
     def _matrix(self, shape: Shape, uses: list[Use], ins: set[int], outs: set[int]) -> Traced:
         use, structure = uses[0], self.structure
         product = "convolution" if use.node.op == "conv_general_dilated" else "product"
-        if not use.inner and all(own.node in structure.last for own in uses):
+        if not use.inner and any(own.node in structure.last for own in uses):
             return _traced("head", shape, ins, outs, f"the last {product} before the output")
         followed = [self.outputs[own] for own in uses if own in self.outputs]
         if any("query" in output.places for output in followed):

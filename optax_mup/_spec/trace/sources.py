@@ -22,7 +22,7 @@ Sources = dict[Use | None, Source]
 # A small input to each of these gives a proportionally small output.
 _PROPORTIONAL = ops.MOVES | ops.JOINS | ops.SUMS | ops.COMPLEX | ops.CLIPS
 _PROPORTIONAL |= {"neg", "gather", "reduce_sum", "sort", "tanh", "psum", "psum_invariant", "carry"}
-_PROPORTIONAL |= {"all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute"}
+_PROPORTIONAL |= {"expm1", "all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute"}
 
 
 def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
@@ -43,6 +43,9 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         found = roles.found[use.path]
         return isinstance(found, Traced) and not found.preset and not use.inner
 
+    def made_at(node: Node) -> int:
+        return max(use.node.order if use else 0 for use in known[node])
+
     def multiplied(node: Node, operands: list[Node]) -> Sources | None:
         for x in operands:
             if not gained_statistics.isdisjoint(ops.origin(x)):
@@ -51,7 +54,7 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
                 return {None: Source(size)}
         # A gate is the smaller of the two, and is best left as its author made it.
         able = [x for x in (operands[:1] if node.op == "div" else operands) if x in known]
-        return known[max(able, key=lambda x: x.size)] if able else None
+        return known[max(able, key=lambda x: (x.size, made_at(x)))] if able else None
 
     def of(node: Node) -> Sources | None:
         uses = list(filter(adjustable, roles.uses.by_node(node)))
@@ -63,6 +66,8 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
                 gained_statistics.add(node)
             return own
         operands = [x for x in ops.learned(node) if x in roles.uses.active and x.order < node.order]
+        # A loop's running sum starts from zeros.
+        operands = [x for x in operands if x.op != "carry" or x.inputs[0].constant != 0]
         if scaled := ops.constant_factor(node):
             return _joined([known[scaled[0]]], scaled[1]) if scaled[0] in known else None
         if node.op in ops.DOTS or node.op in ("mul", "div"):

@@ -74,7 +74,7 @@ class Uses:
                 )
         self.at.clear()
         for path, own in self.by_path.items():
-            self.by_path[path] = own = _settled(own)
+            self.by_path[path] = own = _settled(own, self.active)
             for use in own:
                 self.at[use.node].append(use)
 
@@ -151,7 +151,9 @@ class Uses:
         indices, rows = node.inputs[1], held.view.axes(views.indexed_dims(node))
         left = views.moved(held.view, node, 0).axes()
         routed = indices.learned or (indices.looped and indices.size == 1 and not indices.data)
-        if routed or indices.constant is not None or not (rows - left or held.summed):
+        # Made-up tokens may all be equal, but they still have an axis of their own.
+        fixed = indices.constant is not None and len(indices.shape) == 1
+        if routed or fixed or not (rows - left or held.summed):
             return self._pass(held, node, 0)
         use = self._use("lookup" if rows else "product", held, node, 0)
         use.ins, use.outs = (rows, left | held.summed) if rows else (set(held.summed), left)
@@ -219,7 +221,7 @@ class Uses:
             use.kind = "unknown"
 
 
-def _settled(uses: list[Use]) -> list[Use]:
+def _settled(uses: list[Use], active: set[Node]) -> list[Use]:
     """The uses that say what the parameter is, with the most telling first."""
     if any(use.held.picked for use in uses):
         uses = [use for use in uses if use.kind != "lookup"]
@@ -231,4 +233,5 @@ def _settled(uses: list[Use]) -> list[Use]:
     best = min((use.kind for use in uses), key=order.index, default=None)
     # A tied table is both looked up and multiplied.
     kept = [use for use in uses if use.kind == best or (best, use.kind) == ("lookup", "product")]
-    return sorted(kept, key=lambda use: order.index(use.kind))
+    # Where the model takes a derivative, a head is also used backwards, on a constant.
+    return sorted(kept, key=lambda use: (order.index(use.kind), use.operand not in active))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optax_mup._spec.trace.attention import Attention
 from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.graph import Graph, Node, ancestors
 from optax_mup._spec.trace.roles import Roles
-from optax_mup._spec.trace.structure import Attention
 from optax_mup._spec.traced import Traced
 from optax_mup._tools.coord.capture import LABEL, naming
 from optax_mup._tools.coord.slopes import ATTENTION, EMBEDDING, LOGITS, STREAM
@@ -98,6 +98,8 @@ class Signals:
 
         with naming():
             closed = jax.make_jaxpr(traced)(list(flat.arrays.values()), self._batch)
+        if [aval.shape for aval in closed.out_avals] != [()]:
+            raise TypeError("`loss` must return a single number, with no other outputs beside it.")
         roles = Roles(graph := Graph(closed, list(flat.arrays), runnable=True))
         factors = Factors(roles, {})
         shared = list(_landmarks(roles, factors))

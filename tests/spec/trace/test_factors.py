@@ -243,3 +243,136 @@ def test_describe_shows_each_factor():
         "- x 0.2 for the model's constant 5: 0\n- x 1.667 for logits tied at width 24: 1 and 1 more"
     )
     assert "Warning" not in text
+
+
+def mlp(x, w):
+    return nn.gelu(rms(x)) @ w
+
+
+def blocks(p, x):
+    for w in p[1]:
+        x = x + mlp(x, w)
+    return x
+
+
+def late_sum(p, x):
+    def block(carry, w):
+        return (mlp(total := sum(carry), w), total), None
+
+    return sum(lax.scan(block, (x, jnp.zeros_like(x)), p[1])[0])
+
+
+def in_chunks(p, x):
+    for w in p[1]:
+        x = lax.map(lambda chunk, w=w: chunk + mlp(chunk, w), x)
+    return x
+
+
+def over_time(p, x):
+    return lax.scan(lambda h, x: (h + jnp.tanh(h @ p[1][0] + x), h), x[:, 0], x.swapaxes(0, 1))[1]
+
+
+def joining(join):
+    return lambda p, x: lax.scan(lambda x, w: (join(x, mlp(x, w), p[2]), None), x, p[1])[0]
+
+
+STREAMS = {
+    "mapped over the batch": (lambda p, x: lax.map(lambda x: blocks(p, x), x), SIX, None),
+    "in chunks": (in_chunks, SIX, None),
+    "added a step late": (late_sum, SIX, None),
+    "over time": (over_time, 1, None),
+    "learned skip": (joining(lambda x, y, g: x * g + y), SIX, 1),
+    "masked": (
+        joining(lambda x, y, _: jnp.where(jnp.tri(T, D) > 0, x * jnp.tri(T, D), 0) + y),
+        SIX,
+        None,
+    ),
+    "subtracted": (joining(lambda x, y, _: x - y), SIX, None),
+    "summed": (joining(lambda x, y, _: sum([x, y])), SIX, None),
+    "scattered": (joining(lambda x, y, _: x.at[:, 1:].add(y[:, 1:])), SIX, None),
+    "bias last": (joining(lambda x, y, b: x + y + b), SIX, SIX),
+    "elu": (joining(lambda x, y, _: x + nn.elu(y)), SIX, None),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", STREAMS)
+def test_depth_is_the_number_of_branches_however_they_are_written(name):
+    stream, *expected = STREAMS[name]
+    expected = [1, *filter(None, expected), 8]
+    params = shaped(*[SQUARE, STACK, (D,)][: len(expected) - 1], (D, V))
+    found = scales(lambda p, x: stream(p, x @ p[0]) @ p[-1], params, X)
+    assert found == pytest.approx(expected, 1e-5)
+
+
+def test_a_loop_of_unknown_length_is_asked_of_the_model():
+    def forward(p, x):
+        return lax.while_loop(lambda x: x.sum() < 1, lambda x: x + mlp(x, p[1]), x @ p[0])
+
+    with pytest.warns(UserWarning, match="branches of its `while_loop`"):
+        assert scales(forward, shaped(SQUARE, SQUARE), X) == [1, 1]
+
+
+def dots(q, k):
+    return q @ k.mT / K**0.5
+
+
+FORMS = {
+    "clipped": lambda q, k, v: nn.softmax(jnp.clip(dots(q, k), -50, 50)) @ v,
+    "floored": lambda q, k, v: nn.softmax(jnp.maximum(dots(q, k) - jnp.tri(T), -1e9)) @ v,
+    "by logarithms": lambda q, k, v: jnp.exp(nn.log_softmax(dots(q, k))) @ v,
+    "differential": lambda q, k, v: (nn.softmax(dots(q, k)) - 0.8 * nn.softmax(dots(q, -k))) @ v,
+    "as sums": lambda q, k, v: jnp.sum(
+        nn.softmax(jnp.sum(q[:, :, None] * k[:, None], -1) / K**0.5)[..., None] * v[:, None], 2
+    ),
+    "a table of scales": lambda q, k, v: nn.softmax(q @ k.mT * np.full((T, 1), K**-0.5)) @ v,
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_attention_is_found_however_it_is_written(name):
+    def forward(p, x):
+        return FORMS[name](*(x @ w for w in p[:3])) @ p[3]
+
+    assert scales(forward, shaped(*[(D, K)] * 3, (K, V)), X) == pytest.approx(
+        [STOCK, 1, 1, 8], 1e-5
+    )
+
+
+def test_talking_heads():
+    def forward(p, x):
+        logits = jnp.einsum("bthk,bshk->bhts", heads(x @ p[0]), heads(x @ p[1]))
+        weights = nn.softmax(jnp.einsum("bhts,hg->bgts", logits, p[2]) / K**0.5)
+        return jnp.einsum("bhts,bshk->bthk", weights, heads(x)).reshape(x.shape) @ p[3]
+
+    assert scales(forward, shaped(SQUARE, SQUARE, (H, H), (D, V)), X) == pytest.approx(
+        [STOCK, 1, 1, 8], 1e-5
+    )
+
+
+NO_FACTOR = {
+    "linear attention": lambda h, z: (h / K**0.5) @ np.tri(D) @ z,
+    "mean as a product": lambda h, z: jnp.ones(T) @ nn.relu(h) / T @ z,
+    "mean of segments": lambda h, z: (
+        jax.ops.segment_sum(nn.relu(h[0]), jnp.arange(T) // 3, 2) / 3 @ z
+    ),
+    "mean as a sum": lambda h, z: jnp.sum(h @ z / 2),
+    "hard sigmoid": lambda h, z: nn.hard_sigmoid(h) @ z,
+    "gelu by hand": lambda h, z: h * (1 + lax.erf(h / 2**0.5)) / 2 @ z,
+    "selu": lambda h, z: nn.selu(h) @ z,
+    "rolled out": lambda h, z: nn.relu(h @ z) @ z,
+}
+
+
+@pytest.mark.parametrize("name", NO_FACTOR)
+def test_a_constant_that_is_no_multiplier_is_left_alone(name):
+    assert scales(lambda p, x: NO_FACTOR[name](x @ p[0], p[1]), shaped(SQUARE, SQUARE), X) == [1, 8]
+
+
+def test_a_shortcut_around_the_whole_model_is_no_depth():
+    assert scales(lambda p, x: x + jnp.tanh(x @ p[0]) @ p[1], shaped(SQUARE, SQUARE), X) == [1, 8]
+
+
+def test_made_up_tokens_inside_the_function_are_still_looked_up():
+    found = scales(lambda p: tied(5)(p, jnp.ones((1, T), int)), shaped(*TIED))
+    assert found == pytest.approx([1 / 5, 40 / D, 40 / D], 1e-5)

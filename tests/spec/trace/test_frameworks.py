@@ -173,3 +173,13 @@ def test_haiku_with_a_layer_stack():
             "top/b": "bias >0 free",
         },
     )
+
+
+def test_linens_running_statistics_are_not_trained():
+    model = nn.Sequential([nn.Embed(V, D), nn.BatchNorm(use_running_average=True), nn.Dense(V)])
+    found = specs(model.apply, jax.eval_shape(model.init, KEY, TOKENS), TOKENS)
+    assert [path for path, spec in found.items() if spec.frozen] == [
+        "batch_stats/layers_1/mean",
+        "batch_stats/layers_1/var",
+    ]
+    assert short(found["params/layers_1/scale"]) == "gain >0"

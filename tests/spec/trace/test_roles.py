@@ -613,3 +613,24 @@ def test_a_layout_fits_one_size():
     layout = mup.infer_layout(lambda p, x: x @ p[0], shaped((D, V)), X)
     with pytest.raises(ValueError, match="infer one for each"):
         mup.resolve(shaped((2 * D, V)), layout=layout)
+
+
+def test_a_head_with_a_scale_for_each_output_or_a_derivative():
+    def net(p, x):
+        return jnp.tanh(x @ p[0]) @ p[1]
+
+    def physics(p, x):
+        return jax.grad(lambda x: net(p, x).sum())(x).var() + net(p, x).mean()
+
+    params = shaped((D, F), (F, 3), (3,))
+    assert list(read(lambda p, x: net(p, x) * p[2], params, X).values()) == [
+        MATRIX,
+        HEAD,
+        "gain >0 free",
+    ]
+    assert list(read(physics, params[:2], X).values()) == [MATRIX, HEAD]
+
+
+def test_a_batch_may_hold_texts():
+    batch = {"x": X, "id": np.array(["a", "b"])}
+    assert read(lambda p, batch: batch["x"] @ p[0], shaped((D, V)), batch) == {"0": HEAD}
