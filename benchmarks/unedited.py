@@ -1,8 +1,8 @@
 """The runs behind `infer_layout`'s factors: `python -m benchmarks.unedited COMMAND`.
 
 `constants` takes changes such as `layers=12,branches=8`, one argument for each row. `transfer`
-needs the environment of `make models`. Both resume from `runs/unedited.json`. `slopes` runs the
-coordinate check under each ready optimizer.
+needs the environment of `make models`. Both resume from `runs/unedited.json`. `more-heads` and
+`wider-heads` run the coordinate check under each ready optimizer, or under those named.
 """
 
 import functools
@@ -27,6 +27,7 @@ from optax_mup._spec.trace import factors
 
 BATCH, CONTEXT = 16, 64
 RESULTS = Path("runs/unedited.json")
+KINDS = ("embedding", "attention logits", "stream", "output logits")
 WIDTHS = (32, 64, 128, 256)
 RATES = {"sso": 0.0125 * 2.0 ** np.arange(6), "adamw": 0.0005 * 2.0 ** np.arange(7)}
 
@@ -146,24 +147,29 @@ def transfer() -> None:
     figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
 
 
-def slopes() -> None:
-    corpus = text.load(None, CONTEXT // 2)
-    batches = [corpus.batch(0, i, BATCH // 2, CONTEXT // 2) for i in range(25)]
+def slopes(wider: bool, names: list[str]) -> None:
+    """The model gains heads of 16 as it widens, or has two that get `wider`."""
+    corpus, (steps, rate) = text.load(None, CONTEXT // 2), (25, 0.1) if wider else (10, 0.05)
+    batches = [corpus.batch(0, i, BATCH // 2, CONTEXT // 2) for i in range(steps)]
 
     def build(width: int, depth: int) -> tuple[Transformer, Any]:
-        model = Transformer(width, depth, heads=2)
+        model = Transformer(width, depth, heads=2 if wider else width // 16)
         return model, jax.jit(model.init)(jax.random.key(0), batches[0][:, :-1])
 
     def loss(model: Any, params: Any, tokens: Array) -> Array:
         return cross_entropy(model.apply(params, tokens[:, :-1]), tokens)
 
-    ready = {name: getattr(mup, name) for name in ("sso", "muon_sphere", "muon", "hyperball")}
+    ready = {x: getattr(mup, x) for x in ("sso", "muon_sphere", "muon", "hyperball", "adamw")}
     ready |= {x: functools.partial(mup.muon, constraint=x) for x in ("post_clip", "pre_decay")}
-    for name, make in (ready | {"adamw": mup.adamw}).items():
-        tx = functools.partial(make, 0.1)
-        sizes = {"widths": (32, 512), "depths": (1, 8)}
-        check = mup.coord_check(build, loss, batches, tx, infer=True, **sizes)  # pyright: ignore
-        print(name, check, sep="\n", flush=True)
+    for name in names or ready:
+        tx = functools.partial(ready[name], rate)
+        check = mup.coord_check(
+            build, loss, batches, tx, widths=(32, 512), depths=(1, 8), infer=True
+        )
+        print(f"{name}: {check.verdict}\nThe slope of the change after every fifth step:")
+        for row in (kind + by for by in ("", ", by depth") for kind in KINDS):
+            pairs = zip(check[row].change_slope[5::5], check[row].change_error[5::5], strict=True)
+            print(f"  {row:27}", *(f"{x:+.2f} ± {error:.2f} " for x, error in pairs), flush=True)
 
 
 if __name__ == "__main__":
@@ -171,7 +177,7 @@ if __name__ == "__main__":
         constants(sys.argv[2:])
     elif sys.argv[1:] == ["transfer"]:
         transfer()
-    elif sys.argv[1:] == ["slopes"]:
-        slopes()
+    elif sys.argv[1:2] in (["more-heads"], ["wider-heads"]):
+        slopes(sys.argv[1] == "wider-heads", sys.argv[2:])
     else:
         sys.exit(__doc__)

@@ -171,7 +171,7 @@ def unedited(optimizer, steps, **options):
 
 
 def test_an_unedited_model_is_in_mup_by_width_and_depth():
-    """`python -m benchmarks.unedited slopes` does the same under every ready optimizer."""
+    """`python -m benchmarks.unedited wider-heads` does the same under every ready optimizer."""
     report = unedited(functools.partial(mup.adamw, 0.1), 25, widths=(32, 512), seeds=2, infer=True)
     assert report.passed, report
     for name in (*SHARED, *(f"{name}, by depth" for name in SHARED)):

@@ -139,6 +139,9 @@ class Factors:
             # The constant of a product of two activations is that product's, as in attention.
             if use.node in structure.scores or any(paired(x, uses) for x in way[-1].users):
                 multiplier = 1.0
+            # A large constant on a head's output gives the units of the targets.
+            if self._traced[use.path].role == "head":
+                multiplier = min(multiplier, 1.0)
             if use.kind == "product":
                 multiplier *= self._before(use, claimed)
             constants.setdefault(use.path, multiplier * abs(use.held.multiplier))

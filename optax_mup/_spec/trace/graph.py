@@ -124,14 +124,14 @@ class Graph:
 
     def _given(self, value: Any, aval: Any) -> Node:
         node = self._add("given", [], aval, value=value)
-        plain = node.floating or jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer)
+        plain = any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.floating, jnp.integer))
         if 0 < node.size <= _SMALL and plain and not _checks.is_traced(value):
-            x = np.asarray(value).ravel()
-            x = np.abs(x) if np.iscomplexobj(x) else x.astype(float)
+            x = np.asarray(value).ravel().astype(float)
             # An array of zeros or ones is more likely a made-up batch than a constant.
             if node.size == 1 or (node.floating and (x == x[0]).all() and x[0] not in (0, 1)):
                 node.value = np.asarray(x[0])
-        node.captured = node.value is None
+        is_complex = jnp.issubdtype(aval.dtype, jnp.complexfloating)
+        node.captured = node.value is None and not (is_complex and node.size == 1)
         return node
 
     def _inline(self, body: Any, inputs: Sequence[Node]) -> list[Node]:

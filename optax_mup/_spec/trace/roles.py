@@ -8,13 +8,14 @@ from optax_mup._spec.names.evidence import Unclear
 from optax_mup._spec.param import Role, Shape
 from optax_mup._spec.rules import Rule
 from optax_mup._spec.trace import ops
-from optax_mup._spec.trace.graph import Graph, ancestors
+from optax_mup._spec.trace.graph import Graph, Node, ancestors
 from optax_mup._spec.trace.outputs import Output, Pieces, pieces
 from optax_mup._spec.trace.structure import Structure
 from optax_mup._spec.trace.uses import Use, Uses
 from optax_mup._spec.traced import Traced
 
 UNUSED = "the outputs do not depend on it"
+_SHIFTS = {"pad", "slice", "dynamic_slice"}
 
 
 class Opaque(NamedTuple):
@@ -119,7 +120,12 @@ class Roles:
 
     def _taps(self, uses: list[Use]) -> set[int]:
         """The window of a depthwise convolution that is written as `sum(w[i] * shifted(x, i))`."""
-        axes = _differing(uses[0], uses[-1])
+
+        def is_near(node: Node) -> bool:
+            return node.op in ops.MOVES | ops.JOINS | {"mul"} and not self.uses.by_node(node)
+
+        shifts = (x.op for use in uses if use.operand for x in ancestors([use.operand], is_near))
+        axes = _differing(uses[0], uses[-1]) if uses[0].outs and _SHIFTS & set(shifts) else set()
         reached = (set(self.structure.linear_from(u.node)) for u in (uses[0], uses[-1]))
         sums = set.intersection(*reached) if axes else set()
         return axes if sums and min(sums, key=lambda x: x.order).op in ops.SUMS else set()

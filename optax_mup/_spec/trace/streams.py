@@ -46,7 +46,8 @@ class Streams:
                 above |= near.get(x, 0) | self._bits.get(x, 0)
                 behind |= self._far.get(x, 0)
             near[node], self._far[node] = above, above if node in products else behind
-        stream_of: dict[Node, tuple[Node, float]] = {}
+        self._stream_of: dict[Node, tuple[Node, float]] = {}
+        stream_of = self._stream_of
         for node in nodes:
             if found := node in sums and self._split(node, sums[node]):
                 skip, branch, count = found
@@ -81,8 +82,11 @@ class Streams:
 
     def _split(self, node: Node, sides: list[list[Node]]) -> tuple[Node, Node, float] | None:
         """The skip, the branch, and how many branches this sum stands for."""
-        for skips, (branch, *rest) in (sides, sides[::-1]):
+        for skips, (branch, *rest) in [sides] if node.op == "sub" else [sides, sides[::-1]]:
             behind, source = self._far.get(branch, 0), (branch, *rest)[-1]
+            # Adding an earlier state of the stream to it, as a U-Net does, makes no branch of it.
+            if source in self.residuals or (source.op == "mul" and source in self._stream_of):
+                continue
             if any(behind & self._bits[x] for x in self._skips(skips)):
                 return skips[0], branch, self._count(node)
             # A scan may carry a branch's output, and add it only as the next step begins.

@@ -276,7 +276,17 @@ def joining(join):
     return lambda p, x: lax.scan(lambda x, w: (join(x, mlp(x, w), p[2]), None), x, p[1])[0]
 
 
+def with_the_first_state(p, first):
+    """As in modded-nanogpt, each block first mixes the embedding into the stream again."""
+    x = first
+    for w in p[1]:
+        x = p[2][0] * x + p[2][1] * first
+        x = x + mlp(x, w)
+    return x
+
+
 STREAMS = {
+    "with the first state": (with_the_first_state, SIX, 1),
     "mapped over the batch": (lambda p, x: lax.map(lambda x: blocks(p, x), x), SIX, None),
     "in chunks": (in_chunks, SIX, None),
     "added a step late": (late_sum, SIX, None),
@@ -325,6 +335,9 @@ FORMS = {
     "as sums": lambda q, k, v: jnp.sum(
         nn.softmax(jnp.sum(q[:, :, None] * k[:, None], -1) / K**0.5)[..., None] * v[:, None], 2
     ),
+    "turned by complex numbers": lambda q, k, v: (
+        nn.softmax(dots(*(jnp.real(x * jnp.exp(1j * jnp.ones(K))) for x in (q, k)))) @ v
+    ),
     "a table of scales": lambda q, k, v: nn.softmax(q @ k.mT * np.full((T, 1), K**-0.5)) @ v,
 }
 
@@ -359,6 +372,7 @@ NO_FACTOR = {
     "mean as a sum": lambda h, z: jnp.sum(h @ z / 2),
     "hard sigmoid": lambda h, z: nn.hard_sigmoid(h) @ z,
     "gelu by hand": lambda h, z: h * (1 + lax.erf(h / 2**0.5)) / 2 @ z,
+    "units of the targets": lambda h, z: 250 * (nn.relu(h) @ z),
     "selu": lambda h, z: nn.selu(h) @ z,
     "rolled out": lambda h, z: nn.relu(h @ z) @ z,
 }

@@ -81,6 +81,15 @@ def mamba(x, into, window, select, step, step_bias, a_log, skip):
     return (jnp.einsum("btfn,btn->btf", state, c) + skip * u) * nn.silu(gate)
 
 
+def s5(x, real, imaginary, log_step, b, c):
+    rate = real + 1j * imaginary
+    decay = jnp.exp(rate * jnp.exp(log_step))
+    inputs = x @ (((decay - 1) / rate)[:, None] * (b[..., 0] + 1j * b[..., 1])).T
+    pairs = jnp.broadcast_to(decay, inputs.shape), inputs
+    _, state = lax.associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), pairs, axis=1)
+    return (state @ (c[..., 0] + 1j * c[..., 1]).T).real
+
+
 def ada_ln(x, first, modulation, bias, w):
     x = x @ first
     shift, scale, gate = jnp.split(nn.silu(x.mean(1, keepdims=True)) @ modulation + bias, 3, -1)
@@ -369,6 +378,7 @@ CASES = {
         (F,),
         GAIN,
     ),
+    "s5": (s5, *[(6,), "bias >0 free"] * 3, (6, D, 2), "hidden 1>0|2", (D, 6, 2), "hidden 1>0|2"),
     "adaLN": (
         ada_ln,
         (D, D),
@@ -634,3 +644,7 @@ def test_a_head_with_a_scale_for_each_output_or_a_derivative():
 def test_a_batch_may_hold_texts():
     batch = {"x": X, "id": np.array(["a", "b"])}
     assert read(lambda p, batch: batch["x"] @ p[0], shaped((D, V)), batch) == {"0": HEAD}
+
+
+def test_mixing_weights_are_no_convolution():
+    assert roles(lambda x, w: w[0] * x + w[1] * jnp.tanh(x), (2, D)) == ["gain >1|0"]
