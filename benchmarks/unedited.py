@@ -1,8 +1,8 @@
 """The runs behind `infer_layout`'s factors: `python -m benchmarks.unedited COMMAND`.
 
 `constants` takes changes such as `layers=12,branches=8`, one argument for each row. `transfer`
-needs the environment of `make models`. Both resume from `runs/unedited.json`. `more-heads` and
-`wider-heads` run the coordinate check under each ready optimizer, or under those named.
+needs the environment of `make models`. Both resume from `runs/unedited.json`. `more-heads`,
+`wider-heads` and `deeper` run the coordinate check under each ready optimizer, or those named.
 """
 
 import functools
@@ -147,12 +147,14 @@ def transfer() -> None:
     figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
 
 
-def slopes(wider: bool, names: list[str]) -> None:
-    """The model gains heads of 16 as it widens, or has two that get `wider`."""
+def slopes(how: str, names: list[str]) -> None:
+    """Heads are of size 16, unless they are the two that get wider."""
+    wider = how == "wider-heads"
     corpus, (steps, rate) = text.load(None, CONTEXT // 2), (25, 0.1) if wider else (10, 0.05)
     batches = [corpus.batch(0, i, BATCH // 2, CONTEXT // 2) for i in range(steps)]
+    sizes: Any = {"widths": (64,), "depths": (2, 16)} if how == "deeper" else {"widths": (32, 512)}
 
-    def build(width: int, depth: int) -> tuple[Transformer, Any]:
+    def build(width: int, depth: int = 1) -> tuple[Transformer, Any]:
         model = Transformer(width, depth, heads=2 if wider else width // 16)
         return model, jax.jit(model.init)(jax.random.key(0), batches[0][:, :-1])
 
@@ -163,11 +165,9 @@ def slopes(wider: bool, names: list[str]) -> None:
     ready |= {x: functools.partial(mup.muon, constraint=x) for x in ("post_clip", "pre_decay")}
     for name in names or ready:
         tx = functools.partial(ready[name], rate)
-        check = mup.coord_check(
-            build, loss, batches, tx, widths=(32, 512), depths=(1, 8), infer=True
-        )
+        check = mup.coord_check(build, loss, batches, tx, infer=True, **sizes)
         print(f"{name}: {check.verdict}\nThe slope of the change after every fifth step:")
-        for row in (kind + by for by in ("", ", by depth") for kind in KINDS):
+        for row in (row for row in check if row.removesuffix(", by depth") in KINDS):
             pairs = zip(check[row].change_slope[5::5], check[row].change_error[5::5], strict=True)
             print(f"  {row:27}", *(f"{x:+.2f} ± {error:.2f} " for x, error in pairs), flush=True)
 
@@ -177,7 +177,7 @@ if __name__ == "__main__":
         constants(sys.argv[2:])
     elif sys.argv[1:] == ["transfer"]:
         transfer()
-    elif sys.argv[1:2] in (["more-heads"], ["wider-heads"]):
-        slopes(sys.argv[1] == "wider-heads", sys.argv[2:])
+    elif sys.argv[1:2] in (["more-heads"], ["wider-heads"], ["deeper"]):
+        slopes(sys.argv[1], sys.argv[2:])
     else:
         sys.exit(__doc__)

@@ -103,6 +103,7 @@ def test_linen_inside_scan_remat_and_a_jit_that_has_already_run():
     report = mup.coord_check(build, loss, BATCHES, SGD, widths=WIDTHS)
     first = {name: layer.size[0, 0] for name, layer in report.items()}
     assert list(first.items()) == [
+        ("output logits", 3),
         ("Dense_0", 3),
         ("layers[0]", 6),
         ("layers[1]", 12),

@@ -156,30 +156,39 @@ def test_any_framework_gives_its_layers():
         assert report[name].size[1, 0] == pytest.approx(expected, 1e-5)
 
 
-def unedited(optimizer, steps, **options):
+def unedited(optimizer, steps, heads=None, **options):
+    """`python -m benchmarks.unedited` does the same under every ready optimizer."""
     corpus = text.load(None, 32)
     batches = [corpus.batch(0, i, 8, 32) for i in range(steps)]
 
-    def build(width, depth):
-        model = Transformer(width, depth, heads=2)
+    def build(width, depth=1):
+        model = Transformer(width, depth, heads or width // 16)
         return model, jax.jit(model.init)(KEY, batches[0][:, :-1])
 
     def loss(model, params, tokens):
         return cross_entropy(model.apply(params, tokens[:, :-1]), tokens)
 
-    return mup.coord_check(build, loss, batches, optimizer, depths=(1, 8), **options)
+    return mup.coord_check(build, loss, batches, optimizer, **options)
 
 
-def test_an_unedited_model_is_in_mup_by_width_and_depth():
-    """`python -m benchmarks.unedited wider-heads` does the same under every ready optimizer."""
-    report = unedited(functools.partial(mup.adamw, 0.1), 25, widths=(32, 512), seeds=2, infer=True)
+def test_an_unedited_model_whose_heads_widen_is_in_mup():
+    report = unedited(functools.partial(mup.adamw, 0.1), 25, 2, widths=(32, 512), infer=True)
     assert report.passed, report
-    for name in (*SHARED, *(f"{name}, by depth" for name in SHARED)):
+    assert "over its factor" in str(report)
+    for name in SHARED:
         assert abs(report[name].change_slope[-1]) <= 0.15, name
-    assert len(report.plot().axes) == 6
+
+
+def test_an_unedited_model_is_in_mup_by_depth():
+    sso = functools.partial(mup.sso, 0.05)
+    report = unedited(sso, 10, widths=(64,), depths=(2, 16), infer=True)
+    assert report.passed, report
+    assert list(report) == [f"{name}, by depth" for name in SHARED]
+    assert all(abs(layer.change_slope[-1]) <= 0.15 for layer in report.values())
+    assert report.plot().axes[0].get_xlabel() == "depth"
 
 
 def test_unscaled_branches_fail_by_depth():
-    report = unedited(optax.adam(3e-3), 5, widths=(32,), seeds=2)
+    report = unedited(optax.adam(3e-3), 5, widths=(32,), depths=(1, 8), seeds=2)
     assert "stream, by depth" in report.offenders
     assert "not scaled by 1 / layers" in report.verdict

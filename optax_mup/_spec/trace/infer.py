@@ -117,7 +117,7 @@ def infer_layout(
       forward: returns the model's outputs or its loss. Bind any keyword arguments to it with
         `functools.partial`.
       params: a tree of arrays or of their shapes, or an NNX or Equinox module.
-      *args: the other arguments of `forward`, such as a batch. Only arrays among them are traced.
+      args: the other arguments of `forward`, such as a batch. Only arrays among them are traced.
       rules: as for `Layout`. They override what is read.
       scales: whether the parameters' scales take on the model's muP factors: constants such as the
         embedding's multiplier, the attention scale, tied logits and depth. Pass False for

@@ -126,10 +126,10 @@ class CoordCheck(Rows[Layer]):
             small = [name for name, x in self.items() if slopes.still_small(x, self._tolerance)]
             if not small:
                 return f"Passed: every layer's slopes are within {self._tolerance:g}, {span}."
-            return (
-                f"Passed {span}. The change of {small[0]} still fades as "
-                f"width^{self[small[0]].change_slope[-1]:+.2f}, which is right only for logits."
-            )
+            name, slope = small[0], self[small[0]].change_slope[-1]
+            how = f"width^{slope:+.2f}, which is right only for logits"
+            how = f"depth^{slope:+.2f}, as its random start does" if BY_DEPTH in name else how
+            return f"Passed {span}. The change of {name} still fades as {how}."
         if not self.offenders and not any(layer.change.any() for layer in self.values()):
             return "Inconclusive: no layer changed. Check the learning rate and its warm-up."
         # A fault spreads to the layers after it, so the first is where to look.
