@@ -29,7 +29,7 @@ BATCH, CONTEXT = 16, 64
 RESULTS = Path("runs/unedited.json")
 KINDS = ("embedding", "attention logits", "stream", "output logits")
 WIDTHS = (32, 64, 128, 256)
-RATES = {"sso": 0.0125 * 2.0 ** np.arange(6), "adamw": 0.0005 * 2.0 ** np.arange(7)}
+RATES = {"sso": 0.0125 * 2.0 ** np.arange(6), "adamw": 0.00025 * 2.0 ** np.arange(8)}
 
 
 class Setup(NamedTuple):

@@ -156,6 +156,21 @@ def test_any_framework_gives_its_layers():
         assert report[name].size[1, 0] == pytest.approx(expected, 1e-5)
 
 
+def test_what_a_shard_map_hides_is_named():
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "x")
+    product = jax.shard_map(jnp.dot, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+
+    def build(width):
+        return [jnp.ones((3, width)), jnp.ones((width, 2))]
+
+    def loss(params, x):
+        return (product(x, params[0]) @ params[1]).sum()
+
+    with pytest.warns(UserWarning, match="cannot see what '0' compute"):
+        report = mup.coord_check(build, loss, [jnp.ones((2, 3))], optax.sgd(0.1), widths=(4, 8))
+    assert report["output logits"].size[:, 0].tolist() == [12, 24]
+
+
 def unedited(optimizer, steps, heads=None, **options):
     """`python -m benchmarks.unedited` does the same under every ready optimizer."""
     corpus = text.load(None, 32)

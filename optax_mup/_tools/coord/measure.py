@@ -1,6 +1,7 @@
 """Trains one model for a few steps from each seed, and measures its activations."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 
 from optax_mup._spec import infer_layout
+from optax_mup._tables import some
 from optax_mup._tools.coord.capture import is_floating, wired
 from optax_mup._tools.coord.signals import Signals
 from optax_mup._tools.coord.slopes import Measures
@@ -86,6 +88,13 @@ def measure(params: Any, assemble: _Assemble, task: Task, optimizer: Any) -> Mea
         layout = infer_layout(loss, params, probe)
         tx = optimizer(layout=layout)
     signals = Signals(loss, params, probe, layers=task.activations is None)
+
+    if signals.unseen:
+        warnings.warn(
+            f"The check cannot see what {some(list(map(repr, signals.unseen)))} compute, as inside a "
+            "`shard_map` or a kernel. Pass `activations` that include their outputs.",
+            stacklevel=4,
+        )
 
     def observe(params: Any) -> tuple[dict[str, np.ndarray], dict[str, float]]:
         given = task.activations(*assemble(params), probe) if task.activations else {}

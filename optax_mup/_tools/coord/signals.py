@@ -48,7 +48,7 @@ def _run(graph: Graph, wanted: Sequence[Node], inputs: Sequence[Any]) -> list[Ar
             given = primitive.get_bind_params(node.equation.params)
             functions, params = given if isinstance(given, tuple) else ((), given)
             found = primitive.bind(*functions, *operands, **params)
-            results = found if primitive.multiple_results else [found]
+            results = list(found) if primitive.multiple_results else [found]
         values[node] = results[node.result]
     return [jnp.asarray(values[node], jnp.float32) for node in wanted]
 
@@ -115,6 +115,12 @@ class Signals:
             number = f"[{before[signal.name]}]" if calls[signal.name] > 1 else ""
             self._signals[signal.name + number] = signal
             before[signal.name] += 1
+        # The matrices whose outputs are made where the trace cannot look, as in a kernel.
+        self.unseen = [
+            path
+            for path, x in roles.found.items()
+            if not isinstance(x, Traced) and len(flat.arrays[path].shape) > 1 and layers
+        ]
         # A layer's `factor` is how much of its size would be a muP factor, with `infer_layout`.
         self.facts = {
             name: {
