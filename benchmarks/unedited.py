@@ -3,17 +3,20 @@
 `constants` takes changes such as `layers=12,branches=8`, one argument for each row. `transfer`
 needs the environment of `make models`. Both resume from `runs/unedited.json`. `more-heads`,
 `wider-heads` and `deeper` run the coordinate check under each ready optimizer, or those named.
+`speed` times `infer_layout`.
 """
 
 import functools
 import importlib
 import json
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -21,7 +24,7 @@ from jax import Array
 from matplotlib.figure import Figure
 
 import optax_mup as mup
-from benchmarks.transformer import VOCABULARY, Transformer, cross_entropy
+from benchmarks.transformer import VOCABULARY, Block, Transformer, cross_entropy
 from optax_mup._lab.data import text
 from optax_mup._spec.trace import factors
 
@@ -126,6 +129,14 @@ def constants(rows: list[str]) -> None:
         )
 
 
+def _best(rates: np.ndarray, losses: np.ndarray) -> str:
+    """The vertex of a parabola through the best run and its neighbours."""
+    if (i := np.nanargmin(losses)) in (0, len(rates) - 1):
+        return f"{rates[i]:.3g}, at the edge"
+    a, b, _ = np.polyfit(np.log(rates[i - 1 : i + 2]), losses[i - 1 : i + 2], 2)
+    return f"{np.exp(-b / 2 / a):.3g}"
+
+
 def transfer() -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     titles = {"sso": "infer_layout and mup.sso", "adamw": "Its own initialiser and optax.adamw"}
@@ -133,12 +144,7 @@ def transfer() -> None:
         for width in WIDTHS:
             setup = Setup("gpt2", name, width, steps=200)
             losses = np.array([final_loss(setup, rate) for rate in rates])
-            # The vertex of a parabola through the best rate and its neighbours.
-            i = np.clip(np.nanargmin(losses), 1, len(rates) - 2)
-            a, b, _ = np.polyfit(np.log(rates[i - 1 : i + 2]), losses[i - 1 : i + 2], 2)
-            print(
-                f"{name} {width}: best rate {np.exp(-b / 2 / a):.3g}", losses.round(3), flush=True
-            )
+            print(f"{name} {width}: best rate {_best(rates, losses)}", losses.round(3), flush=True)
             axes.plot(rates, losses, ".-", label=f"width {width}")
         axes.set(xscale="log", xlabel="learning rate", title=titles[name])
     figure.axes[0].set_ylabel("validation loss")
@@ -172,6 +178,31 @@ def slopes(how: str, names: list[str]) -> None:
             print(f"  {row:27}", *(f"{x:+.2f} ± {error:.2f} " for x, error in pairs), flush=True)
 
 
+class _Unrolled(nn.Module):
+    heads: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for _ in range(100):
+            x, _ = Block(self.heads, None)(x, None)
+        return x
+
+
+def speed() -> None:
+    """Seconds to read 100 layers that are written out, and those of JAX's trace alone."""
+    for width in (512, 65536):
+        x = jax.ShapeDtypeStruct((1, CONTEXT, width), np.float32)
+        model = _Unrolled(width // 128)
+        shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+        start = time.perf_counter()
+        mup.infer_layout(model.apply, shapes, x)
+        middle = time.perf_counter()
+        jax.make_jaxpr(model.apply)(shapes, x)
+        print(
+            f"width {width}: {middle - start:.1f} s, the trace {time.perf_counter() - middle:.1f} s"
+        )
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["constants"]:
         constants(sys.argv[2:])
@@ -179,5 +210,7 @@ if __name__ == "__main__":
         transfer()
     elif sys.argv[1:2] in (["more-heads"], ["wider-heads"], ["deeper"]):
         slopes(sys.argv[1], sys.argv[2:])
+    elif sys.argv[1:] == ["speed"]:
+        speed()
     else:
         sys.exit(__doc__)

@@ -91,8 +91,8 @@ def measure(params: Any, assemble: _Assemble, task: Task, optimizer: Any) -> Mea
 
     if signals.unseen:
         warnings.warn(
-            f"The check cannot see what {some(list(map(repr, signals.unseen)))} compute, as inside a "
-            "`shard_map` or a kernel. Pass `activations` that include their outputs.",
+            f"The check cannot see what {some(list(map(repr, signals.unseen)))} compute, as "
+            "inside a `shard_map` or a kernel. Pass `activations` that include their outputs.",
             stacklevel=4,
         )
 
