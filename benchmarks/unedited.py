@@ -147,6 +147,8 @@ def transfer() -> None:
             print(f"{name} {width}: best rate {_best(rates, losses)}", losses.round(3), flush=True)
             axes.plot(rates, losses, ".-", label=f"width {width}")
         axes.set(xscale="log", xlabel="learning rate", title=titles[name])
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates], fontsize="small")
+        axes.set_xticks([], minor=True)
     figure.axes[0].set_ylabel("validation loss")
     figure.axes[0].legend()
     figure.suptitle("Hugging Face's GPT-2, unedited")
