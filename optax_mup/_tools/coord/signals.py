@@ -104,7 +104,8 @@ class Signals:
         factors = Factors(roles, {})
         shared = list(_landmarks(roles, factors))
         nodes = {x.node for x in shared}
-        own = [x for x in _layers(roles, factors) if layers and x.node not in nodes]
+        # A module's row always stays, since programs look it up by its name.
+        own = [x for x in _layers(roles, factors) if layers and not (x.source and x.node in nodes)]
         # A layer of the model may itself be called "embedding", and keeps that name.
         taken = {x.name for x in own}
         found = [x._replace(name=f"the {x.name}") if x.name in taken else x for x in shared] + own
