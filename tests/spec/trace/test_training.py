@@ -13,6 +13,7 @@ import pytest
 
 import optax_mup as mup
 from benchmarks.transformer import Transformer, cross_entropy
+from optax_mup._spec.trace.factors import BASE_BRANCHES
 from tests import references as ref
 from tests.helpers import step_once, update_once
 from tests.spec.trace.reading import TOKENS, D, H, K, T, V, X, attend, heads, rms, shaped
@@ -118,7 +119,7 @@ def test_a_gain_with_an_offset_is_set_bounded_and_decayed_as_the_sum():
 
 def authored(p, x):
     x = x @ p["first"] + p["sines"] + p["learned"]
-    for _ in range(2):
+    for _ in range(4):
         x += p["layer_scale"] * (x @ p["up"]) * jnp.exp(-jax.nn.softplus(x @ p["gate"] + p["dt"]))
         x += (x @ p["lora_a"]) @ p["lora_b"] + p["bias"]
     return (x * jnp.exp(p["a_log"]).sum(1)) @ p["head"] * jnp.exp(p["temperature"]) + p["logit"]
@@ -143,7 +144,7 @@ def test_initialize_and_a_first_step_keep_what_the_author_set(jitted):
     initialize = functools.partial(mup.initialize, layout=layout)
     new = (jax.jit(initialize) if jitted else initialize)(KEY, params)
     assert not any(np.allclose(new[name], params[name]) for name in drawn)
-    np.testing.assert_allclose(new["bias"], mup.resolve(params, layout=layout)["bias"].scale)
+    np.testing.assert_allclose(new["bias"], BASE_BRANCHES / 8)
     stepped, _ = step_once(mup.muon(1e-6, constraint="post_clip", layout=layout), new, params)
     for name in kept:
         np.testing.assert_array_equal(new[name], params[name], name)
