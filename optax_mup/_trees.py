@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_mup._checks import is_traced
+
 Arrays = dict[str, Any]
 
 
@@ -36,7 +38,7 @@ def is_function(value: Any) -> bool:
 
 def is_readable(x: Any) -> bool:
     """Whether this process has the values: not traced, only a shape, or on another's devices."""
-    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):  # pyright: ignore[reportAttributeAccessIssue]
+    if is_traced(x) or isinstance(x, jax.ShapeDtypeStruct):
         return False
     return not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
 

@@ -15,7 +15,7 @@ from optax_mup._spec.names import words
 from optax_mup._spec.names.doubts import doubts
 from optax_mup._spec.names.evidence import Reading, Shapes, sizes
 from optax_mup._spec.names.read import NO_RULE
-from optax_mup._spec.names.stacks import own_axes
+from optax_mup._spec.names.stacks import with_own_axes
 from optax_mup._spec.outline import Outline, outline
 from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Shape
 from optax_mup._spec.patterns import Patterns
@@ -70,7 +70,7 @@ def _infer(
             )
     traced = dict(whole.traced)
     if by_names := len(traced) < len(shapes.of):
-        shapes = dataclasses.replace(shapes, own=own_axes(shapes))
+        shapes = with_own_axes(shapes)
     typed = {path: (known, count) for path, known, count in whole.typed or unused}
     rules, readings, pieces = found = read_all(shapes, whole, patterns, {})
     untrainable = {

@@ -80,6 +80,11 @@ def given(rule: Rule) -> dict[str, Any]:
     return {name: value for name, value in vars(rule).items() if value is not None}
 
 
+def settles(rule: Rule) -> bool:
+    """Whether it says what a parameter is, or freezes it, so that nothing is left to guess."""
+    return bool(rule.frozen or rule.role or rule.in_axes is not None or rule.out_axes is not None)
+
+
 def merge(base: Rule, override: Rule) -> Rule:
     return dataclasses.replace(base, **given(override))
 

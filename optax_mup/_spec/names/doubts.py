@@ -10,7 +10,7 @@ from optax_mup._spec.names import words
 from optax_mup._spec.names.evidence import Reading, Shapes, fan, sizes, squeezed
 from optax_mup._spec.names.head_doubts import head_doubts
 from optax_mup._spec.names.heads import token_tables
-from optax_mup._spec.rules import Rule
+from optax_mup._spec.rules import Rule, settles
 
 _SET_VALUE = (
     "Named or shaped like a value that is set on purpose, such as a temperature or a decay rate, "
@@ -100,8 +100,7 @@ def doubts(
         if path in traced or rule.frozen or not math.prod(shapes.of[path]):
             continue
         known, groups = typed.get(path, (None, 1))
-        axes_given = rule.in_axes is not None or rule.out_axes is not None
-        if rule.role is not None or axes_given:
+        if settles(rule):
             doubt = ""
         elif known is None:
             doubt = _by_name(model, path, rule, pieces.get(path) == 1) or heads.get(path, "")

@@ -1,9 +1,8 @@
 """Reads a whole model: layer types first, then names, with the user's rules over both."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-from optax_mup._spec.names import axes, heads, stacks
+from optax_mup._spec.names import axes, heads
 from optax_mup._spec.names.evidence import Reading, Shapes, Unclear
 from optax_mup._spec.param import Axes, Shape
 from optax_mup._spec.rules import Rule, merge
@@ -17,9 +16,10 @@ def read(
     rules: Mapping[str, Rule],
     traced: Collection[str] = (),
 ) -> dict[str, Reading | Unclear]:
-    """`traced` are the paths of `typed` that the forward pass settled, whatever their names."""
-    if len(traced) < len(shapes.of) and not shapes.own:
-        shapes = dataclasses.replace(shapes, own=stacks.own_axes(shapes))
+    """`traced` are the paths of `typed` that the forward pass settled, whatever their names.
+
+    Unless that is all of them, `shapes` must come from `stacks.with_own_axes`.
+    """
     biases = [path for path in shapes.of if shapes.kinds[path] == "bias" and path not in typed]
 
     def ruled(path: str, reading: Reading | Unclear) -> Reading | Unclear:

@@ -4,16 +4,18 @@ A lifted module gives every parameter under it the same extra axis. One shared l
 so a scope counts as stacked only if something in it cannot be explained otherwise.
 """
 
+import dataclasses
+
 from optax_mup._spec.names import words
 from optax_mup._spec.names.evidence import Shapes, sizes, squeezed
-from optax_mup._spec.param import Axes, Shape
+from optax_mup._spec.param import Shape
 
 # Flax stacks on axis 0 by default, and MaxText on axis 1.
 _POSITIONS = (0, 1)
 
 
-def own_axes(shapes: Shapes) -> dict[str, Axes]:
-    """Each parameter's axes without its stack axes."""
+def with_own_axes(shapes: Shapes) -> Shapes:
+    """With each parameter's axes that are not stack axes."""
     axes = {path: tuple(range(len(shape))) for path, shape in shapes.of.items()}
     # A leaf with no known name may be a whole stack by itself, with no module around it.
     scopes = shapes.by_scope | {path: [path] for path in shapes.of if shapes.kinds[path] is None}
@@ -29,7 +31,7 @@ def own_axes(shapes: Shapes) -> dict[str, Axes]:
             # A name or a width vouches for one axis. Any further one needs its own witness.
             if not any(_needs_stack(shapes, path, left, position, 2) for path in paths):
                 break
-    return axes
+    return dataclasses.replace(shapes, own=axes)
 
 
 def _without(values: tuple[int, ...], position: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import collections
 import math
 from collections.abc import Mapping
 
+from optax_mup._spec.names.evidence import fan
 from optax_mup._spec.param import DEFAULT_SCALES
 from optax_mup._spec.trace import ops, views
 from optax_mup._spec.trace.attention import Attention, paired
@@ -92,6 +93,9 @@ class Factors:
             way.append(node)
         return last, multiplier, way
 
+    def _fan_in(self, use: Use) -> int:
+        return fan(self._roles.graph.params[use.path].shape, use.ins)
+
     def _count(self, path: str) -> int:
         return max(len(self._traced[path].out_sizes), 1)
 
@@ -99,11 +103,9 @@ class Factors:
         return self._ruled.get(path) or math.prod(self._found.get((path, piece), {}).values())
 
     def _pieces(self, use: Use, source: Source) -> list[int]:
-        if source.selections is None:
+        if not source.selections or not any(source.selections):
             return list(range(self._count(use.path)))
         traced, shape = self._traced[use.path], self._roles.graph.params[use.path].shape
-        if all(not selection for selection in source.selections):
-            return list(range(self._count(use.path)))
         mask = views.mask(shape, traced.out_axes, source.selections)
         if not traced.out_sizes:
             return [0] if mask.any() else []
@@ -120,7 +122,7 @@ class Factors:
         *way, made = ops.origin(use.operand or use.node)
         free = (ops.constant_factor(x) for x in way if x.learned and x not in claimed)
         constant = math.prod(scaled[1] for scaled in free if scaled)
-        fan_in = math.prod(self._roles.graph.params[use.path].shape[axis] for axis in use.ins)
+        fan_in = self._fan_in(use)
         by_width = any(math.isclose(constant, fan_in**-power, rel_tol=0.01) for power in (0.5, 1))
         # A mean ends in a constant of its own, and so do activations such as `hard_sigmoid`.
         normed = made.op in ("mul", "div") and any(map(ops.norm_size, made.inputs))
@@ -205,12 +207,16 @@ class Factors:
 
     def _scale_tied(self, use: Use) -> None:
         assert use.operand is not None
-        shape = self._roles.graph.params[use.path].shape
-        width = math.prod(shape[axis] for axis in use.ins)
+        width = self._fan_in(use)
         table = self._total(use.path, 0) * abs(use.held.multiplier) * self.after(use)[1]
         wanted = DEFAULT_SCALES["head"] / width / table
         # Other layers that read the same norm, such as a value head, must not see the factor.
-        readers = [own for node in self._roles.structure.products for own in self._readers(node)]
+        readers = [
+            (own, own.operand)
+            for node in self._roles.structure.products
+            for own in self._roles.uses.by_node(node, "product")
+            if own.operand and self._traced[own.path].role != "embedding"
+        ]
         before = {own: self.size(node) for own, node in readers}
         if not self._scale(use.operand, wanted, f"logits tied at width {width}"):
             self._miss(use.operand, wanted, "the tied logits")
@@ -218,8 +224,3 @@ class Factors:
             ratio = (before[own] or 1) / (self.size(node) or 1)
             for piece in range(self._count(own.path)) if ratio != 1 else ():
                 self._found[own.path, piece]["an input that the tied logits share"] = ratio
-
-    def _readers(self, node: Node) -> list[tuple[Use, Node]]:
-        uses = [use for use in self._roles.uses.by_node(node, "product") if use.operand]
-        untied = (use for use in uses if self._traced[use.path].role != "embedding")
-        return [(use, use.operand) for use in untied if use.operand]

@@ -8,21 +8,22 @@ import jax
 import numpy as np
 
 from optax_mup._spec.layout import Layout, patterns_for
+from optax_mup._spec.messages import show
 from optax_mup._spec.names.evidence import Shapes, Unclear
 from optax_mup._spec.names.read import NO_RULE, read
-from optax_mup._spec.outline import Outline, outline
+from optax_mup._spec.names.stacks import with_own_axes
+from optax_mup._spec.outline import Outline
 from optax_mup._spec.param import Role
 from optax_mup._spec.patterns import match
 from optax_mup._spec.resolve import specs_of
-from optax_mup._spec.rules import Rule
+from optax_mup._spec.rules import Rule, settles
 from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.graph import Graph
 from optax_mup._spec.trace.roles import UNUSED, Opaque, Roles
 from optax_mup._spec.traced import Traced
+from optax_mup._tables import some
 from optax_mup._trees import Flat, flatten, nnx_of
-
-_NAMED = 5
 
 
 def _is_array(x: Any) -> bool:
@@ -55,48 +56,42 @@ def _graph(forward: Callable[..., Any], params: Any, flat: Flat, args: Sequence[
     return Graph(jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups)), [*flat.arrays])
 
 
-def _listed(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else ""
-    return ", ".join(map(repr, paths[:_NAMED])) + more
-
-
-def _settles(rule: Rule) -> bool:
-    return bool(rule.frozen or rule.role or rule.in_axes is not None or rule.out_axes is not None)
-
-
 def _refuse_unclear(known: Outline, roles: Roles, rules: Mapping[str, Rule]) -> None:
     found: dict[str, Any] = {p: x for p, x in roles.found.items() if not isinstance(x, Traced)}
     shapes, unclear = dict(known.shapes), {}
     if any(isinstance(x, Opaque) for x in found.values()):
-        named = read(Shapes(shapes, (), {}), {path: x for path, x, _ in known.typed}, {})
+        typed = {path: x for path, x, _ in known.typed}
+        named = read(with_own_axes(Shapes(shapes, (), {})), typed, {})
         for path, x in found.items():
             if isinstance(x, Opaque) and isinstance(guess := named[path], Unclear):
                 found[path] = Unclear(f"it enters `{x.op}`, and its name is no help", guess.rule)
     for path, x in found.items():
-        if isinstance(x, Unclear) and not _settles(rules.get(path, NO_RULE)):
+        if isinstance(x, Unclear) and not settles(rules.get(path, NO_RULE)):
             unclear[path] = x
     if unclear:
         lines = [f"- {path!r} (shape {shapes[path]}): {x.reason}." for path, x in unclear.items()]
-        guesses = ", ".join(f"{path!r}: mup.{x.rule!r}" for path, x in unclear.items())
+        guesses = show({path: x.rule for path, x in unclear.items()})
         raise ValueError(
             "The forward pass does not show what these parameters are:\n" + "\n".join(lines) + "\n"
-            f"Check these guesses, and pass them to `infer_layout`:\nrules={{{guesses}}}"
+            f"Check these guesses, and pass them to `infer_layout`:\nrules={guesses}"
         )
 
 
 def _doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) -> list[str]:
-    free = {p: x for p, x in roles.found.items() if not _settles(rules.get(p, NO_RULE))}
+    free = {p: x for p, x in roles.found.items() if not settles(rules.get(p, NO_RULE))}
     unused = [
-        p for p, x in free.items() if isinstance(x, Traced) and x.frozen and x.reason == UNUSED
+        repr(p)
+        for p, x in free.items()
+        if isinstance(x, Traced) and x.frozen and x.reason == UNUSED
     ]
-    opaque = [path for path, x in free.items() if isinstance(x, Opaque)]
+    opaque = [repr(path) for path, x in free.items() if isinstance(x, Opaque)]
     kernels = {x.op for x in roles.structure.nodes if ops.is_kernel(x) and len(ops.learned(x)) > 2}
     missed = list(dict.fromkeys(factors.missed if factors else ()))
     plain = "Trace the model with plain JAX in its place: the layout fits both."
     notes = {
-        f"The outputs do not depend on {_listed(unused)}, which will not be trained. Return all "
+        f"The outputs do not depend on {some(unused)}, which will not be trained. Return all "
         "that the loss uses, or confirm it with `mup.Rule(frozen=True)`.": unused,
-        f"A kernel hides the use of {_listed(opaque)}, so names decide. {plain}": opaque,
+        f"A kernel hides the use of {some(opaque)}, so names decide. {plain}": opaque,
         f"If `{min(kernels, default='')}` computes attention, its logits get no muP factor, since "
         f"the kernel cannot be read. {plain}": factors and kernels,
         f"No parameter was found to hold a muP factor, as after a norm with no gain. So the "
@@ -151,7 +146,8 @@ def infer_layout(
             "model's outputs or its loss from its first argument, and return them as arrays or a "
             "pytree of arrays."
         )
-    roles, known, layout = Roles(graph), outline(flat, params), Layout(rules, model=params)
+    roles, layout = Roles(graph), Layout(rules, model=params)
+    known: Outline = layout.model
     traced = {path: x for path, x in roles.found.items() if isinstance(x, Traced)}
     by_role: dict[str, Role] = {path: x.role for path, x in traced.items()}
     ruled = match(patterns_for(layout, flat), list(flat.arrays), by_role)
