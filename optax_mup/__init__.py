@@ -1,7 +1,7 @@
 """Optax transformations that keep weights and updates at their muP spectral norm."""
 
 from optax_mup._linalg.functions import mclip, msign
-from optax_mup._optimizers import adamw, hyperball, muon, muon_sphere, sso
+from optax_mup._optimizers import adamw, fine_tune, hyperball, muon, muon_sphere, sso
 from optax_mup._rules.per_matrix import per_matrix
 from optax_mup._rules.post_clip import spectral_post_clip
 from optax_mup._rules.pre_decay import spectral_pre_decay
@@ -9,6 +9,7 @@ from optax_mup._rules.renormalize import renormalize
 from optax_mup._rules.reparametrize import reparametrize
 from optax_mup._rules.sphere import spectral_sphere_retract
 from optax_mup._rules.steepest import scale_by_msign
+from optax_mup._rules.whitening import scale_by_whitened_msign
 from optax_mup._spec import Layout, ParamSpec, Rule, infer_layout, resolve
 from optax_mup._tools.chain_check import check_chain
 from optax_mup._tools.coord.check import coord_check
@@ -28,6 +29,7 @@ __all__ = [
     "coord_check",
     "describe",
     "diagnostics",
+    "fine_tune",
     "hyperball",
     "infer_layout",
     "initialize",
@@ -41,6 +43,7 @@ __all__ = [
     "reparametrize",
     "resolve",
     "scale_by_msign",
+    "scale_by_whitened_msign",
     "spectral_post_clip",
     "spectral_pre_decay",
     "spectral_sphere_retract",

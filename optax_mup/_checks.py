@@ -4,14 +4,14 @@ import difflib
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-Radius: TypeAlias = ArrayLike | Literal["initial"]
+Radius: TypeAlias = ArrayLike | Callable[[Any], Any] | Literal["initial"]
 
 
 def is_traced(value: Any) -> bool:
@@ -42,8 +42,13 @@ def rate(name: str, value: Any) -> float | None:
     return number
 
 
-def fraction(name: str, value: Any) -> None:
-    number = known(name, value)
+def _first(value: Any) -> Any:
+    """A schedule is checked where it starts."""
+    return value(np.int32(0)) if callable(value) else value
+
+
+def fraction(name: str, value: Any, scheduled: bool = False) -> None:
+    number = known(name, _first(value) if scheduled else value)
     if number is not None and not 0 <= number < 1:
         rounded = isinstance(value, jax.Array) and value.dtype.itemsize < 4
         hint = " Give `inject_hyperparams` `hyperparam_dtype=jnp.float32`." if rounded else ""
@@ -52,7 +57,7 @@ def fraction(name: str, value: Any) -> None:
 
 def radius(value: Any) -> None:
     if not isinstance(value, str):
-        positive("radius", value)
+        positive("radius", _first(value))
     elif value != "initial":
         raise ValueError(f'`radius` must be a positive number or "initial", got {value!r}.')
 

@@ -1,5 +1,7 @@
 """Optimizers for whole models. Each is only a chain: average, size, decay, rate, constraint."""
 
+import dataclasses
+import functools
 from typing import Any, Literal, get_args
 
 import optax
@@ -12,14 +14,18 @@ from optax_mup._rules.flat import (
     FlatTransformation,
     Selector,
     Transformation,
+    at,
     chain,
     every,
     from_optax,
     none,
     on_trees,
+    with_specs,
 )
 from optax_mup._rules.momentum import average
-from optax_mup._rules.post_clip import post_clip
+from optax_mup._rules.post_clip import clip_at, post_clip
+from optax_mup._rules.hyperball import hyperball_step
+from optax_mup._rules.relative import room_to_grow, scale_by_first_norm
 from optax_mup._rules.pre_decay import check_decay, pre_decay
 from optax_mup._rules.renormalize import rescale
 from optax_mup._rules.shrinking import Shrinking
@@ -30,6 +36,7 @@ from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
 Others = Literal["adam", "steepest"]
 Constraint = Literal["post_clip", "pre_decay"]
+Variant = Literal["mup", "published"]
 
 # Gradients shrink as a muP model widens, and Optax's 1e-8 would start to damp them.
 _ADAM_EPS = 1e-12
@@ -37,6 +44,12 @@ _ADAM_EPS = 1e-12
 
 def _other(spec: ParamSpec) -> bool:
     return not spec.hidden
+
+
+def _as_decay(radius: Any) -> Any:
+    if callable(radius):
+        return lambda count: 1 / at(radius, count)
+    return radius if isinstance(radius, str) else 1 / radius
 
 
 def _descend(
@@ -51,20 +64,26 @@ def _descend(
     return [decay, from_optax(optax.scale_by_learning_rate(learning_rate))]
 
 
+def _averages(given: dict[str, Any], uses_adam: Selector) -> FlatTransformation:
+    _checks.fraction("momentum", given["momentum"], scheduled=True)
+    for name in ("adam_b1", "adam_b2"):
+        _checks.fraction(name, given[name])
+    dtype, betas = given["mu_dtype"], (given["adam_b1"], given["adam_b2"])
+    return average(
+        uses_adam,
+        momentum=lambda count: optax.trace(at(given["momentum"], count), given["nesterov"], dtype),
+        adam=lambda _: optax.scale_by_adam(*betas, _ADAM_EPS, mu_dtype=dtype),
+    )
+
+
 def _muon_steps(
     given: dict[str, Any], steepest: Selector, decayed: Selector, alone: bool = False
 ) -> list[FlatTransformation]:
     """From gradients to steps, by an optimizer's arguments. `steepest` leaves take their sign."""
     _checks.choice("others", given["others"], get_args(Others))
-    for name in ("momentum", "adam_b1", "adam_b2"):
-        _checks.fraction(name, given[name])
-    momentum = optax.trace(given["momentum"], given["nesterov"], given["mu_dtype"])
-    adam = optax.scale_by_adam(
-        given["adam_b1"], given["adam_b2"], _ADAM_EPS, mu_dtype=given["mu_dtype"]
-    )
     uses_adam = _other if given["others"] == "adam" else none
     return [
-        average(uses_adam, momentum=momentum, adam=adam),
+        _averages(given, uses_adam),
         scale_to_units(given["ns_steps"], given["ns_dtype"], steepest, uses_adam),
         *_descend(given["learning_rate"], given["weight_decay"], given["mask"], decayed, alone),
     ]
@@ -77,7 +96,7 @@ def muon(
     radius: Radius | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
-    momentum: ArrayLike = 0.9,
+    momentum: optax.ScalarOrSchedule = 0.9,
     nesterov: bool = True,
     others: Others = "adam",
     adam_b1: ArrayLike = 0.9,
@@ -93,10 +112,10 @@ def muon(
       learning_rate: the spectral norm of a step in units, as a number or schedule.
       constraint: None, "post_clip" or "pre_decay". Adam's steps are not bounded, so under pre
         decay the leaves that take them are clipped instead.
-      radius: the constraint's bound in units, or "initial". None is the library's default.
+      radius: the constraint's bound in units, a schedule, or "initial". None is the default, 2.
       weight_decay: ordinary decay, as in Optax.
       mask: where `weight_decay` applies: a tree of booleans, or a function from params to one.
-      momentum: decay rate of the gradients' running sum.
+      momentum: decay rate of the gradients' running sum, as a number or schedule.
       nesterov: whether that momentum looks ahead. The Adam side never does.
       others: how embeddings, heads, gains and biases step. "adam" is muP-scaled Adam, and
         "steepest" is steepest descent on the momentum in each role's own norm.
@@ -119,8 +138,7 @@ def muon(
         rules.append(post_clip(radius, how))
     if constraint == "pre_decay":
         clipped = _other if others == "adam" else none
-        decay: Any = radius if isinstance(radius, str) else 1 / radius
-        rules.append(pre_decay(learning_rate, decay, how, lambda spec: not clipped(spec)))
+        rules.append(pre_decay(learning_rate, _as_decay(radius), how, lambda spec: not clipped(spec)))
         rules.append(post_clip(radius, how, clipped))
     return on_trees(chain(*rules), as_layout(layout))
 
@@ -132,7 +150,7 @@ def sso(
     solver: Solver = "subspace",
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
-    momentum: ArrayLike = 0.9,
+    momentum: optax.ScalarOrSchedule = 0.9,
     nesterov: bool = True,
     others: Others = "adam",
     adam_b1: ArrayLike = 0.9,
@@ -166,7 +184,7 @@ def muon_sphere(
     radius: Radius = DEFAULT_RADIUS,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
-    momentum: ArrayLike = 0.9,
+    momentum: optax.ScalarOrSchedule = 0.9,
     nesterov: bool = True,
     others: Others = "adam",
     adam_b1: ArrayLike = 0.9,
@@ -184,9 +202,10 @@ def hyperball(
     learning_rate: optax.ScalarOrSchedule,
     *,
     radius: Radius = "initial",
+    variant: Variant = "mup",
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
-    momentum: ArrayLike = 0.9,
+    momentum: optax.ScalarOrSchedule = 0.9,
     nesterov: bool = True,
     others: Others = "adam",
     adam_b1: ArrayLike = 0.9,
@@ -196,18 +215,76 @@ def hyperball(
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Transformation:
-    """Muon's step, then a rescaling to a fixed RMS norm. The arguments are those of `sso`.
+    """Muon's step, then a rescaling to a fixed RMS norm. The other arguments are those of `sso`.
 
     Spectral norms are not bounded: they can grow as far as the RMS norm allows.
+
+    Args:
+      variant: with "mup", a step is `learning_rate` units long and the other roles are clipped.
+        "published" takes the rates of the paper: a step's Frobenius norm is `learning_rate` times
+        the matrix's own, and the other roles take plain AdamW steps, with no muP factor or bound.
     """
+    _checks.choice("variant", variant, get_args(Variant))
     steps = _muon_steps(locals(), every, _other)
-    return on_trees(chain(*steps, rescale(radius, "rms")), as_layout(layout))
+    if variant == "mup":
+        return on_trees(chain(*steps, rescale(radius, "rms")), as_layout(layout))
+    _checks.radius(radius)
+    if others != "adam":
+        raise ValueError("The published Hyperball gives the other roles Adam. Leave out `others`.")
+    rules = chain(*steps, hyperball_step(learning_rate, radius))
+    return on_trees(with_specs(_plain_adam, rules), as_layout(layout))
+
+
+def _plain_adam(spec: ParamSpec) -> ParamSpec:
+    """With the scale that cancels muP's factor on Adam."""
+    return spec if spec.hidden else dataclasses.replace(spec, scale=spec.pieces[0].fan_in)
+
+
+def fine_tune(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    growth: ArrayLike = 1.25,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
+    momentum: optax.ScalarOrSchedule = 0.9,
+    nesterov: bool = True,
+    adam_b1: ArrayLike = 0.9,
+    adam_b2: ArrayLike = 0.95,
+    ns_steps: int | None = None,
+    ns_dtype: DTypeLike | None = None,
+    mu_dtype: DTypeLike | None = None,
+    layout: LayoutLike = None,
+) -> Transformation:
+    """Muon and Adam for pretrained weights, with steps and bounds relative to each one's own norm.
+
+    Norms are measured at `init`, so call it on the checkpoint, and skip `mup.initialize`. A norm
+    counts as at least 0.01 units. That of a head or of zeros counts as at least 1, so that new
+    layers can learn. The other arguments are those of `muon`.
+
+    Args:
+      learning_rate: a step's norm as a share of the parameter's first norm. Try 0.002.
+      growth: each parameter is clipped at this many times its first norm, or at 2 units if that is
+        more. A rule's `radius` replaces both.
+
+    Example:
+      >>> import jax.numpy as jnp, optax_mup as mup
+      >>> params, tx = {"gain": jnp.full(2, 50.0), "bias": jnp.full(2, 0.1)}, mup.fine_tune(0.01)
+      >>> updates, _ = tx.update(params, tx.init(params), params)
+      >>> print(*(f"{updates[name][0] / params[name][0]:.3f}" for name in params))
+      -0.010 -0.010
+    """
+    if (times := _checks.known("growth", growth)) is not None and not times >= 1:
+        raise ValueError(f"`growth` must be at least 1, or the first step would clip. Got {times:g}.")
+    momenta, sized, *descend = _muon_steps(locals() | {"others": "adam"}, every, every)
+    how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
+    clip = clip_at(functools.partial(room_to_grow, growth), how)
+    return on_trees(chain(momenta, sized, scale_by_first_norm(), *descend, clip), as_layout(layout))
 
 
 def adamw(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    b1: ArrayLike = 0.9,
+    b1: optax.ScalarOrSchedule = 0.9,
     b2: ArrayLike = 0.95,
     eps: ArrayLike = _ADAM_EPS,
     weight_decay: optax.ScalarOrSchedule = 0.0,
@@ -218,12 +295,13 @@ def adamw(
     """AdamW in muP: each step is multiplied by `scale / fan_in`, and the decay is not.
 
     A hidden matrix's rate is `learning_rate / fan_in`, so good values are far above those of
-    `optax.adamw`. The arguments are Optax's, and `layout` is that of `muon`.
+    `optax.adamw`. The arguments are Optax's, and `layout` is that of `muon`. `b1` may be a
+    schedule, and the bias correction then uses its current value.
     """
-    _checks.fraction("b1", b1)
+    _checks.fraction("b1", b1, scheduled=True)
     _checks.fraction("b2", b2)
     _checks.positive("eps", eps)
-    moments = average(every, adam=optax.scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype))
+    moments = average(every, adam=lambda count: optax.scale_by_adam(at(b1, count), b2, eps, mu_dtype=mu_dtype))
     descend = _descend(learning_rate, weight_decay, mask, every, alone=True)
     rules = chain(moments, scale_to_units(None, None, none, adam=every), *descend)
     return on_trees(rules, as_layout(layout))

@@ -45,7 +45,7 @@ class MatrixRule(NamedTuple):
     padding: int | None = None
     # It reads only the direction of `update`, which can therefore travel in the route's half type.
     scale_free: bool = False
-    # It is a user's function, of which nothing is known. Its matrices arrive as (in, out).
+    # Its matrices arrive as (in, out), and it may keep a state. Every user's rule is of this kind.
     external: bool = False
 
 

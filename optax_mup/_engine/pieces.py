@@ -159,6 +159,34 @@ def piece_index(spec: ParamSpec) -> np.ndarray:
 
 def adam_factors(spec: ParamSpec) -> Any:
     """What muP multiplies Adam's output by, in a shape that broadcasts to the leaf's."""
+    factor = spec.adam_factor * layer_factors(spec)
     if not spec.piece_scales:
-        return spec.adam_factor
-    return spec.adam_factor * np.array(spec.piece_scales, np.float32)[piece_index(spec)]
+        return factor
+    return factor * np.array(spec.piece_scales, np.float32)[piece_index(spec)]
+
+
+def layer_factors(spec: ParamSpec, of_norms: bool = False) -> Any:
+    """The `layer_multipliers`, in a shape that broadcasts to the leaf's, or to its norms'."""
+    if not spec.layer_multipliers:
+        return 1.0
+    shape, axis = (spec.norm_shape, 0) if of_norms else (spec.shape, spec.stack_axes[0])
+    lengths = [n if own == axis else 1 for own, n in enumerate(shape)]
+    return np.array(spec.layer_multipliers, np.float32).reshape(lengths)
+
+
+def step_lengths(spec: ParamSpec) -> np.ndarray:
+    """The norm of a step at learning rate 1, in a shape that broadcasts to `spec.norm_shape`."""
+    steps = per_piece(spec, "step")
+    if not spec.layer_multipliers:
+        return steps
+    return steps * layer_factors(spec, of_norms=True)
+
+
+def spread(spec: ParamSpec, numbers: jax.Array) -> jax.Array:
+    """From one number for each slice and piece to a shape that broadcasts to the leaf's."""
+    index = piece_index(spec)
+    kept = [n if axis in spec.stack_axes else 1 for axis, n in enumerate(spec.shape)]
+    if len(spec.pieces) == 1:
+        return numbers.reshape(kept)
+    member = index[..., None] == np.arange(len(spec.pieces))
+    return jnp.where(member, numbers.reshape(*kept, -1), 0).sum(-1)

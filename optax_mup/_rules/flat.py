@@ -50,7 +50,7 @@ def none(_: ParamSpec) -> bool:
     return False
 
 
-def at(value: optax.ScalarOrSchedule, count: Array) -> Any:
+def at(value: Any, count: Array) -> Any:
     return value(count) if callable(value) else value
 
 
@@ -82,6 +82,20 @@ def with_offsets(arrays: Arrays, specs: Sequence[ParamSpec]) -> Arrays:
 def from_optax(tx: Any) -> FlatTransformation:
     """For one that needs no weights, and keeps nothing for each parameter."""
     return FlatTransformation(lambda _: tx.init({}), lambda new, state, _: tx.update(new, state))
+
+
+def with_specs(
+    change: Callable[[ParamSpec], ParamSpec], rule: FlatTransformation
+) -> FlatTransformation:
+    """`rule`, as if the layout had said otherwise."""
+
+    def changed(model: Model) -> Model:
+        return model._replace(specs=tuple(map(change, model.specs)))
+
+    return FlatTransformation(
+        lambda model: rule.init(changed(model)),
+        lambda updates, state, model: rule.update(updates, state, changed(model)),
+    )
 
 
 def chain(*rules: FlatTransformation) -> FlatTransformation:

@@ -5,6 +5,7 @@ that no token is routed to, would move at full speed until its momentum underflo
 later. Such a momentum is set to zero.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -46,29 +47,37 @@ def _drop_idle(momenta: Any, grads: Arrays, model: Model, count: Array) -> Any:
     return flat.replace(kept)
 
 
-def average(uses_adam: Selector, **transforms: optax.GradientTransformation) -> FlatTransformation:
-    """`transforms` are `adam` and, unless every leaf uses that, `momentum`."""
+def average(
+    uses_adam: Selector, **transforms: Callable[[Any], optax.GradientTransformation]
+) -> FlatTransformation:
+    """`transforms` are `adam` and, unless every leaf uses that, `momentum`.
 
-    def partition(model: Model) -> optax.GradientTransformation:
+    Each is made from the step count, so that it can follow a schedule.
+    """
+
+    def partition(model: Model, count: Any) -> optax.GradientTransformation:
         def label(spec: ParamSpec) -> str:
             return "frozen" if spec.frozen else "adam" if uses_adam(spec) else "momentum"
 
         # A masked leaf needs a label too, since it may still be in its Flax box.
         masked = dict.fromkeys(model.tree.masked, "frozen")
         labels = model.tree.mirror(masked | {spec.path: label(spec) for spec in model.specs})
+        made = {name: make(count) for name, make in transforms.items()}
         # As a function, since Optax would call an Equinox module of labels.
-        return optax.partition({**transforms, "frozen": optax.identity()}, lambda _: labels)
+        return optax.partition({**made, "frozen": optax.identity()}, lambda _: labels)
 
     def init(model: Model) -> optax.OptState:
-        return partition(model).init(model.tree.replace(widened(model.weights, model.weights)))
+        weights = model.tree.replace(widened(model.weights, model.weights))
+        return partition(model, jnp.zeros((), jnp.int32)).init(weights)
 
     def update(grads: Arrays, state: Any, model: Model) -> tuple[Arrays, optax.OptState]:
+        inner = state.inner_states
+        count = inner["adam"].inner_state.count
         if "momentum" in transforms:
-            inner = state.inner_states
-            old, count = inner["momentum"].inner_state.trace, inner["adam"].inner_state.count
+            old = inner["momentum"].inner_state.trace
             momentum = optax.MaskedState(optax.TraceState(_drop_idle(old, grads, model, count)))
             state = state._replace(inner_states={**inner, "momentum": momentum})
-        averaged, state = partition(model).update(model.tree.replace(grads), state)
+        averaged, state = partition(model, count).update(model.tree.replace(grads), state)
         return flatten(averaged).arrays, state
 
     return FlatTransformation(init, update)

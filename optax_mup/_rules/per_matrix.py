@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs
+from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs, step_lengths
 from optax_mup._linalg.routes import FLOAT32
 from optax_mup._rules import closures
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees, zero_frozen
@@ -33,11 +33,14 @@ def _as_given(x: Array, first: Any) -> Array:
     return jax.random.wrap_key_data(x, impl=jax.random.key_impl(first)) if _is_key(first) else x
 
 
-def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) -> Fields:
-    state = jax.tree.map(_stored, closures.fill(tx, captured).init(weight))
-    # `jit` drops an argument that no result depends on, and with it the devices of its mesh.
+def placed_like(weight: Array, state: Any) -> Fields:
+    """`jit` drops an argument that no result depends on, and with it the devices of its mesh."""
     never = (weight[0, 0] > 1) & (weight[0, 0] < 0)
     return {"state": jax.tree.map(lambda x: jnp.where(never, jnp.zeros_like(x), x), state)}
+
+
+def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) -> Fields:
+    return placed_like(weight, jax.tree.map(_stored, closures.fill(tx, captured).init(weight)))
 
 
 def _update(
@@ -119,6 +122,29 @@ def _unpacked(model: Model, state: PerMatrixState) -> Iterator[tuple[ParamSpec, 
         yield spec, tuple(own) if _is_uneven(spec) else (own,)
 
 
+def first_states(rule: MatrixRule, model: Model, **shared: Any) -> PerMatrixState:
+    jobs = [Job(rule, spec, {"weight": model.weights[spec.path]}) for spec in _matrices(model)]
+    return _packed(model, run_jobs(jobs, FLOAT32, **shared))
+
+
+def run_with_states(
+    job: Callable[[ParamSpec], tuple[MatrixRule, Fields]],
+    updates: Arrays,
+    state: PerMatrixState,
+    model: Model,
+    ns_dtype: jnp.dtype | None,
+    **shared: Any,
+) -> tuple[Arrays, PerMatrixState]:
+    """`job` gives each hidden matrix's rule, and its fields besides `update` and `state`."""
+    jobs = []
+    for spec, own in _unpacked(model, state):
+        rule, fields = job(spec)
+        jobs.append(Job(rule, spec, {"update": updates[spec.path], "state": own, **fields}))
+    results = run_jobs(jobs, ns_dtype, **shared)
+    steps = {path: found["update"].astype(updates[path].dtype) for path, found in results.items()}
+    return zero_frozen(updates, model) | steps, _packed(model, results)
+
+
 def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -> Transformation:
     """Applies any Optax transformation to each hidden matrix by itself. This is how to add a rule.
 
@@ -128,7 +154,7 @@ def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -
 
     If `tx` takes extra arguments, it gets those of the outer `update`, and these four. `unit` is
     `scale × sqrt(out / in)`, in which radii are measured. `step_unit` is the norm of a step at
-    learning rate 1, which also follows `lr_multiplier` and `step_scaling`. `radius` and
+    learning rate 1, which also follows the multipliers and `step_scaling`. `radius` and
     `constrained` are those of its `ParamSpec`.
 
     Example:
@@ -151,22 +177,17 @@ def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -
     inner, captured = closures.hoist(Transformation(*fresh))
 
     def init(model: Model) -> PerMatrixState:
-        rule = MatrixRule(_init, (inner,), external=True)
-        jobs = [Job(rule, spec, {"weight": model.weights[spec.path]}) for spec in _matrices(model)]
-        return _packed(model, run_jobs(jobs, FLOAT32, captured=captured))
+        return first_states(MatrixRule(_init, (inner,), external=True), model, captured=captured)
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, PerMatrixState]:
-        (extra, static), jobs = _apart(model.extra), []
-        for spec, own in _unpacked(model, state):
+        extra, static = _apart(model.extra)
+
+        def job(spec: ParamSpec) -> tuple[MatrixRule, Fields]:
             options = (inner, static, spec.radius, spec.constrained)
-            units = {"unit": per_piece(spec, "unit"), "step_unit": per_piece(spec, "step")}
+            units = {"unit": per_piece(spec, "unit"), "step_unit": step_lengths(spec)}
             weight = {"weight": model.weights[spec.path]} if model.weights else {}
-            fields = {"update": updates[spec.path], "state": own, **units, **weight}
-            jobs.append(Job(MatrixRule(_update, options, external=True), spec, fields))
-        results = run_jobs(jobs, FLOAT32, extra=extra, captured=captured)
-        steps = {
-            path: found["update"].astype(updates[path].dtype) for path, found in results.items()
-        }
-        return zero_frozen(updates, model) | steps, _packed(model, results)
+            return MatrixRule(_update, options, external=True), units | weight
+
+        return run_with_states(job, updates, state, model, FLOAT32, extra=extra, captured=captured)
 
     return on_trees(FlatTransformation(init, update), as_layout(layout))

@@ -1,5 +1,6 @@
 """Post clip: `W ← mclip(W + ΔW; radius × unit)`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules import shrinking
 from optax_mup._rules.constraint import constraint, radius_bound
-from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, every, on_trees
+from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, at, every, on_trees
 from optax_mup._rules.shrinking import Method, Shrinking
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
@@ -51,8 +52,19 @@ def _clip_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
 def post_clip(radius: Radius, how: Shrinking, applies: Selector = every) -> FlatTransformation:
     _checks.radius(radius)
 
-    def numbers(spec: ParamSpec, state: Fields, _: Array) -> dict[str, Any]:
-        return {"bound": radius_bound(radius, spec, state, how.rms)}
+    def bound(spec: ParamSpec, state: Fields, count: Array) -> Any:
+        return radius_bound(at(radius, count), spec, state, how.rms)
+
+    return clip_at(bound, how, applies)
+
+
+def clip_at(
+    bound: Callable[[ParamSpec, Fields, Array], Any], how: Shrinking, applies: Selector = every
+) -> FlatTransformation:
+    """`bound` gives a leaf's absolute bound, from its state and the step count."""
+
+    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
+        return {"bound": bound(spec, state, count)}
 
     rule = how.rule(_clip_matrix, clip_blocks, _clip_rms)
     name = "spectral_post_clip"
@@ -75,7 +87,7 @@ def spectral_post_clip(
     stays inside the bound passes unchanged.
 
     Args:
-      radius: the bound in units, or "initial" for each parameter's norm at `init`.
+      radius: the bound in units, a schedule, or "initial" for each parameter's norm at `init`.
       method: "matmul" and "svd" keep the bound. "rms" keeps it in the RMS norm only. "top_k",
         "top_1_repeated" and "two_msign" promise nothing: a Muon step raises every singular value
         at once, and the two-msign identity is only as exact as its msigns.

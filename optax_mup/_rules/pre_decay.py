@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine import Fields, per_piece
+from optax_mup._engine import Fields, layer_factors, per_piece
 from optax_mup._linalg import blocks, products, shrink
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
@@ -78,7 +78,8 @@ def pre_decay(
         growth = per_piece(spec, "step") / per_piece(spec, "unit") * norms.unit(spec, how.rms)
         growth = jnp.asarray(growth / spec.lr_multiplier, dtype)
         if isinstance(spec.radius, float):
-            check_decay(learning_rate, spec.lr_multiplier / spec.radius)
+            fastest = spec.lr_multiplier * max(spec.layer_multipliers, default=1)
+            check_decay(learning_rate, fastest / spec.radius)
             decay = jnp.asarray(1 / spec.radius, dtype)
         elif spec.radius == "initial" or isinstance(weight_decay, str):
             decay = growth / radius_bound("initial", spec, state, how.rms)
@@ -92,6 +93,7 @@ def pre_decay(
         # follow the norm down, or else the first step of a warm-up would set it.
         least = bound if isinstance(weight_decay, Real | str) else balance
         rate = jnp.asarray(at(learning_rate, count), dtype) * spec.lr_multiplier
+        rate *= layer_factors(spec, of_norms=True)
         return {"bound": bound, "least_bound": least, "fraction": jnp.clip(rate * decay, 0, 1)}
 
     rule = how.rule(_decay_matrix, _decay_blocks, _decay_rms)

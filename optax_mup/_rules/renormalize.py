@@ -13,7 +13,7 @@ from optax_mup._linalg import blocks, clip, products, top
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules.constraint import constraint, radius_bound
-from optax_mup._rules.flat import FlatTransformation, Transformation, on_trees
+from optax_mup._rules.flat import FlatTransformation, Transformation, at, on_trees
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.states import HiddenRmsState, SpectralState
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
@@ -43,7 +43,7 @@ def retract(
     return _land(weight, update, sigma, bound) | {"u": u, "v": v}
 
 
-def _retract_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
+def retract_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
     return _land(weight, update, blocks.rms(weight + update), bound)
 
 
@@ -55,10 +55,10 @@ def rescale(
     _checks.choice("estimator", estimator, get_args(Estimator))
     rms = norm == "rms"
     spectral = MatrixRule(retract, (estimator,), padding=SOLVER_PADDING)
-    hidden = MatrixRule(_retract_rms, entrywise=True) if rms else spectral
+    hidden = MatrixRule(retract_rms, entrywise=True) if rms else spectral
 
-    def numbers(spec: ParamSpec, state: Fields, _: Array) -> dict[str, Any]:
-        return {"bound": radius_bound(radius, spec, state, rms and spec.hidden)}
+    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
+        return {"bound": radius_bound(at(radius, count), spec, state, rms and spec.hidden)}
 
     def rule(spec: ParamSpec) -> MatrixRule:
         return hidden if spec.hidden else MatrixRule(clip_blocks)
@@ -81,7 +81,7 @@ def renormalize(
     It goes last in a chain, after `optax.scale_by_learning_rate`, and needs `params`.
 
     Args:
-      radius: the norm in units, or "initial" for each parameter's norm at `init`.
+      radius: the norm in units, a schedule, or "initial" for each parameter's norm at `init`.
       norm: "spectral" or "rms", for hidden matrices. Other roles are clipped in their own norms.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.
       ns_dtype: the storage type of that search, as for `msign`.

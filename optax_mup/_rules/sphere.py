@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._engine import SOLVER_PADDING, Fields, Job, MatrixRule, per_piece
+from optax_mup._engine import SOLVER_PADDING, Fields, Job, MatrixRule, step_lengths
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS
 from optax_mup._linalg.routes import Route
@@ -67,8 +67,8 @@ def sphere(
     others = MatrixRule(clip_blocks if others_stepped else _step_blocks)
 
     def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
-        length = at(learning_rate, count) * per_piece(spec, "step").astype(state["norm"].dtype)
-        return {"bound": radius_bound(radius, spec, state, rms=False), "length": length}
+        length = at(learning_rate, count) * step_lengths(spec).astype(state["norm"].dtype)
+        return {"bound": radius_bound(at(radius, count), spec, state, rms=False), "length": length}
 
     def rule(spec: ParamSpec) -> MatrixRule:
         return hidden if spec.hidden else others
@@ -109,7 +109,7 @@ def spectral_sphere_retract(
 
     Args:
       learning_rate: the step's spectral norm in units, whatever the radius.
-      radius: the norm in units, or "initial" for each parameter's norm at `init`.
+      radius: the norm in units, a schedule, or "initial" for each parameter's norm at `init`.
       solver: "subspace" finds the tangent direction with one full-size msign. "bisection" is the
         paper's search, with about ten. "none" is MuonSphere, whose step is not tangent.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.

@@ -59,6 +59,12 @@ class PerMatrixState(NamedTuple):
     inner_states: Any
 
 
+class RelativeState(NamedTuple):
+    """Of `fine_tune`. `size` is what multiplies each step: the first norm in units, or a floor."""
+
+    size: Any
+
+
 State = SpectralState | SphereState | RmsState
 
 

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine import Fields, Job, MatrixRule, adam_factors, piece_index, run_jobs
+from optax_mup._engine import Fields, Job, MatrixRule, adam_factors, layer_factors, piece_index, run_jobs
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS, msign
 from optax_mup._linalg.routes import Route
@@ -39,7 +39,7 @@ def steepest_job(spec: ParamSpec, direction: Array, rate: Any, ns_steps: int) ->
     hidden = MatrixRule(_sign_matrix, (ns_steps,), either_way=True, padding=0, scale_free=True)
     lengths = np.array([piece.step for piece in spec.pieces])[piece_index(spec)]
     rule = hidden if spec.hidden else MatrixRule(_sign_blocks)
-    return Job(rule, spec, {"update": direction}, factor=rate * lengths)
+    return Job(rule, spec, {"update": direction}, factor=rate * (lengths * layer_factors(spec)))
 
 
 def scale_to_units(

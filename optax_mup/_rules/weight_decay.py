@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_mup import _checks
+from optax_mup._engine import layer_factors
 from optax_mup._rules.flat import FlatTransformation, Model, Selector, at
 from optax_mup._trees import Arrays, is_function, path_of, prefixes
 
@@ -31,7 +32,8 @@ def add_weight_decay(
                 raise ValueError(f"`mask` has no entry for {spec.path!r}. Make it from the params.")
             own = (decay > 0) / spec.radius if alone and isinstance(spec.radius, float) else decay
             step, weight = updates[spec.path], model.weight(spec.path, "weight_decay")
-            rate = jnp.asarray(on[0] * own * spec.lr_multiplier, step.dtype)
+            multiplier = spec.lr_multiplier * spec.decay_multiplier * layer_factors(spec)
+            rate = jnp.asarray(on[0] * own * multiplier, step.dtype)
             new[spec.path] = step + rate * weight.astype(step.dtype)
         return new, counted
 

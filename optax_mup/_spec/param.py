@@ -68,7 +68,7 @@ class ParamSpec:
       scale: multiplies the step and the bound alike.
       offset: what the model adds to a gain before using it. Names and rules always give 0.
       radius: its own radius, or None for the optimizer's.
-      lr_multiplier: multiplies the step alone.
+      lr_multiplier: multiplies the step alone. It includes a rule's single `layer_multiplier`.
       frozen: whether it gets no update.
       constrained: whether clips, decays and spheres act on it.
       step_scaling: that of the `Layout`.
@@ -76,6 +76,9 @@ class ParamSpec:
       interleave: in how many groups the out pieces take turns, such as the heads of a fused QKV
         that is laid out as (heads, 3, size). It is 1 if each piece lies in one run.
       piece_scales: a further factor on `scale` for each out piece. Empty if they are all alike.
+      layer_multipliers: a further factor on the step, for each slice of the first stack axis. Empty
+        if there is none.
+      decay_multiplier: multiplies `weight_decay`.
     """
 
     path: str
@@ -103,6 +106,8 @@ class ParamSpec:
     preset: bool = field(default=False, compare=False, repr=False)
     # Why the reading by name may be wrong. Empty if there is no doubt.
     doubt: str = field(default="", compare=False, repr=False)
+    layer_multipliers: tuple[float, ...] = ()
+    decay_multiplier: float = 1.0
 
     @property
     def hidden(self) -> bool:

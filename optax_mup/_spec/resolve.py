@@ -135,6 +135,20 @@ def _cut(path: str, name: str, split: Split | None, lengths: Shape) -> tuple[int
     return pieces
 
 
+def _layer_multipliers(path: str, rule: Rule, stack: Shape) -> tuple[float, tuple[float, ...]]:
+    """The factor of the whole leaf, and those of its scanned layers."""
+    given = rule.layer_multiplier or 1.0
+    if not isinstance(given, Sequence):
+        return given, ()
+    if stack[:1] != (len(given),):
+        has = f"stacks {stack[0]} layers" if stack else "has no stack axis"
+        raise ValueError(
+            f"`layer_multiplier` has {len(given)} numbers, but {path!r} {has}. Give one for each "
+            "scanned layer. Separate layers take a rule each, with a single number."
+        )
+    return 1.0, tuple(given)
+
+
 def _spec(
     path: str, shape: Shape, reading: Reading, rule: Rule, pieces: int, layout: Layout
 ) -> ParamSpec:
@@ -147,18 +161,22 @@ def _spec(
             f"{path!r} (role {role!r}) cannot be split so: only a hidden matrix can, and only on "
             "one side. Narrow the pattern, or drop the split."
         )
+    stack_axes = tuple(axis for axis in range(len(shape)) if axis not in in_axes + out_axes)
+    whole, by_layer = _layer_multipliers(path, rule, sizes(shape, stack_axes))
     return ParamSpec(
         path,
         shape,
         role,
         in_axes,
         out_axes,
-        tuple(axis for axis in range(len(shape)) if axis not in in_axes + out_axes),
+        stack_axes,
         in_sizes,
         out_sizes,
         scale=rule.scale or DEFAULT_SCALES.get(role, 1.0),
         radius=rule.radius,
-        lr_multiplier=rule.lr_multiplier or 1.0,
+        lr_multiplier=(rule.lr_multiplier or 1.0) * whole,
+        layer_multipliers=by_layer,
+        decay_multiplier=1.0 if rule.decay_multiplier is None else rule.decay_multiplier,
         frozen=bool(rule.frozen),
         constrained=rule.constrained is not False,
         step_scaling=layout.step_scaling,

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
+import numpy as np
+
 from optax_mup import _checks
 from optax_mup._spec.param import Role
 
@@ -38,6 +40,9 @@ class Rule:
       scale: multiplies the step and the radius alike. It replaces a head's default of 8.
       radius: replaces the optimizer's radius. Under decay it is 1 / weight decay.
       lr_multiplier: multiplies the learning rate and leaves the radius alone.
+      layer_multiplier: a second factor on the learning rate, which leaves that of a role in force.
+        For scanned layers it may be a list, with one number for each slice of the first stack axis.
+      decay_multiplier: multiplies a ready optimizer's `weight_decay`. 0 turns that off.
       frozen: True for no update at all.
       constrained: False for steps with no clip, decay or sphere.
     """
@@ -51,6 +56,8 @@ class Rule:
     scale: float | None = None
     radius: float | Literal["initial"] | None = None
     lr_multiplier: float | None = None
+    layer_multiplier: float | Sequence[float] | None = None
+    decay_multiplier: float | None = None
     frozen: bool | None = None
     constrained: bool | None = None
 
@@ -67,6 +74,12 @@ class Rule:
                 value = _whole_numbers(name, value)
             elif name == "radius" and isinstance(value, str):
                 _checks.radius(value)
+            elif name == "decay_multiplier":
+                value = _checks.rate(name, _checks.known(name, value))
+            elif name == "layer_multiplier" and np.ndim(value) == 1 and len(value):
+                for each in value:
+                    _checks.positive(name, each)
+                value = tuple(map(float, value))
             else:
                 _checks.positive(name, value)
                 value = float(value)

@@ -35,6 +35,7 @@ def _axes(axes: tuple[int, ...]) -> str:
 def _row(spec: ParamSpec) -> list[str]:
     pieces = spec.pieces
     fans = _distinct(f"{piece.fan_in}->{piece.fan_out}" for piece in pieces)
+    by_layer = "/".join(f"{x:.3g}" for x in spec.layer_multipliers)
     settings = {
         f"interleaved in {spec.interleave} groups": spec.interleave > 1,
         f"used as {spec.offset:g} + g": spec.offset != 0,
@@ -42,6 +43,8 @@ def _row(spec: ParamSpec) -> list[str]:
         f"scale {spec.scale:g}": spec.scale != 1,
         f"radius {spec.radius}": spec.radius is not None,
         f"learning rate x {spec.lr_multiplier:g}": spec.lr_multiplier != 1,
+        f"by layer x {by_layer}": bool(by_layer),
+        f"weight decay x {spec.decay_multiplier:g}": spec.decay_multiplier != 1,
         f"{spec.step_scaling} step": spec.hidden and spec.step_scaling != "mup",
         "frozen": spec.frozen,
         "unconstrained": not spec.constrained,

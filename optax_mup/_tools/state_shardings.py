@@ -7,10 +7,10 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optax_mup._engine import state_spec
-from optax_mup._rules.states import PerMatrixState, State
+from optax_mup._rules.states import PerMatrixState, RelativeState, State
 from optax_mup._trees import path_of
 
-_OURS = State | PerMatrixState
+_OURS = State | PerMatrixState | RelativeState
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
@@ -56,7 +56,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
         if isinstance(node, PerMatrixState):
             return jax.tree.map(lambda x: NamedSharding(mesh, state_spec(x.shape, mesh)), node)
         replicated = mesh and NamedSharding(mesh, PartitionSpec())
-        if isinstance(node, State):
+        if isinstance(node, State | RelativeState):
             return jax.tree.map(lambda _: replicated, node)
         # `optax.tree_map_params` cannot see into `partition`, but a copy's path ends with its own.
         owners = (keys[i:] for i in range(len(keys) + 1) if keys[i:] in arrays)

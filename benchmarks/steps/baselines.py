@@ -1,0 +1,62 @@
+"""Optax's own optimizers, on the model's own initialiser."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks.steps.runs import Setup
+
+
+def trapezoid(steps: int, warmup: Any, cooldown: Any) -> optax.Schedule:
+    """A rise to 1 and a straight fall to 0, each over a fraction of the steps."""
+
+    def factor(step: Any) -> jax.Array:
+        rise, fall = (step + 1) / (warmup * steps), (1 - step / steps) / cooldown
+        return jnp.minimum(jnp.minimum(rise, fall), 1)
+
+    return factor
+
+
+def nanogpt_adamw(steps: int, _: Any) -> Setup:
+    """The settings of nanoGPT's `train_shakespeare_char.py`."""
+    rate = optax.warmup_cosine_decay_schedule(1e-3 / 101, 1e-3, 100, steps, 1e-4)
+    matrices = lambda params: jax.tree.map(lambda x: x.ndim > 1, params)  # noqa: E731
+    adamw = optax.adamw(rate, b2=0.99, weight_decay=0.1, mask=matrices)
+    return Setup(optax.chain(optax.clip_by_global_norm(1.0), adamw))
+
+
+def _hidden_axes(path: Any, x: Any) -> optax.contrib.MuonDimensionNumbers | None:
+    """Tables, heads and vectors go to Adam, as Muon's authors advise."""
+    if x.ndim < 2 or any(name in jax.tree_util.keystr(path) for name in ("wte", "wpe", "Dense")):
+        return None
+    return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+
+
+def optax_muon(
+    steps: int,
+    _: Any,
+    *,
+    rate: float,
+    adam_rate: float,
+    decay: float,
+    adam_decay: float,
+    forget: float,
+    adam_forget: float,
+    warmup: float,
+    cooldown: float,
+    clip: float,
+) -> Setup:
+    """`forget` is 1 − momentum, and `adam_forget` is 1 − b2, so that a search can halve them."""
+    factor = trapezoid(steps, warmup, cooldown)
+    muon = optax.contrib.muon(
+        lambda step: rate * factor(step),
+        beta=1 - forget,
+        weight_decay=decay,
+        adam_b2=1 - adam_forget,
+        adam_weight_decay=adam_decay,
+        adam_learning_rate=lambda step: adam_rate * factor(step),
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(_hidden_axes, tree),
+    )
+    return Setup(optax.chain(optax.clip_by_global_norm(clip), muon))

@@ -1,0 +1,98 @@
+"""The models and data on which optimizers are compared."""
+
+import functools
+import gzip
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import optax
+from jax import Array
+
+from benchmarks.steps import convnet, gpt
+from optax_mup._lab.data import text
+from optax_mup._lab.data.corpus import Corpus
+
+CONTEXT = 64
+# The inputs and their labels.
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+class Task(NamedTuple):
+    data: Literal["shakespeare", "python", "fashion"]
+    width: int
+    layers: int
+    batch: int
+    steps: int
+
+
+class Problem(NamedTuple):
+    init: Callable[[Array], Any]
+    forward: Callable[[Any, Any], Array]
+    # From a seed and a step.
+    batch: Callable[[int, int], Batch]
+    held_out: list[Batch]
+
+    def loss(self, params: Any, batch: Batch) -> Array:
+        logits = self.forward(params, batch[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+
+def data_path(variable: str, what: str) -> Path:
+    if not (path := Path(os.environ.get(variable) or "unset")).exists():
+        sys.exit(f"Set the environment variable {variable} to the path of {what}.")
+    return path
+
+
+def shakespeare() -> str:
+    return str(data_path("SHAKESPEARE", "tinyshakespeare/input.txt, from karpathy/char-rnn"))
+
+
+def _language(task: Task) -> Problem:
+    found = text.load(shakespeare() if task.data == "shakespeare" else None, CONTEXT)
+    alphabet, tokens = np.unique(found.tokens, return_inverse=True)
+    corpus = Corpus(tokens, len(alphabet))
+
+    def shifted(windows: np.ndarray) -> Batch:
+        return windows[:, :-1], windows[:, 1:]
+
+    # 1,728 windows, which is all of Shakespeare's held-out tenth.
+    first = len(tokens) - len(tokens) // 10
+    starts = np.linspace(first, len(tokens) - CONTEXT - 1, 1728).astype(int)
+    windows = tokens[starts[:, None] + np.arange(CONTEXT + 1)].astype(np.int32)
+    return Problem(
+        lambda key: gpt.init(key, len(alphabet), CONTEXT, task.width, task.layers),
+        gpt.forward,
+        lambda seed, step: shifted(corpus.batch(seed, step, task.batch, CONTEXT)),
+        [shifted(part) for part in np.split(windows, 144)],
+    )
+
+
+def _images(task: Task) -> Problem:
+    folder = data_path("FASHION_MNIST", "the folder with Fashion-MNIST's four .gz files")
+
+    def read(name: str, header: int) -> np.ndarray:
+        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+
+    def split(name: str) -> Batch:
+        pixels = read(f"{name}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28, 1).astype(np.float32)
+        labels = read(f"{name}-labels-idx1-ubyte.gz", 8).astype(np.int32)
+        return (pixels - pixels.mean()) / pixels.std(), labels
+
+    (images, labels), test = split("train"), split("t10k")
+
+    def batch(seed: int, step: int) -> Batch:
+        chosen = np.random.default_rng([seed, step]).integers(len(labels), size=task.batch)
+        return images[chosen], labels[chosen]
+
+    model: Any = convnet.ConvNet(task.width, task.layers)
+    held_out = list(zip(np.split(test[0], 100), np.split(test[1], 100), strict=True))
+    return Problem(lambda key: model.init(key, images[:1]), model.apply, batch, held_out)
+
+
+@functools.cache
+def problem(task: Task) -> Problem:
+    return _images(task) if task.data == "fashion" else _language(task)

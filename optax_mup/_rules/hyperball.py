@@ -1,0 +1,39 @@
+"""The step of the Hyperball paper (arXiv 2606.16899), whose rate is a share of the radius."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from optax_mup._checks import Radius
+from optax_mup._engine import Fields, MatrixRule, layer_factors
+from optax_mup._linalg import blocks, products
+from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.flat import FlatTransformation, at
+from optax_mup._rules.renormalize import retract_rms
+from optax_mup._rules.states import HiddenRmsState
+from optax_mup._spec import ParamSpec
+
+
+def _step(weight: Array, update: Array, bound: Array, rate: Array, **_: Array) -> Fields:
+    length = rate * bound
+    return retract_rms(weight, length * products.divide(update, blocks.rms(update)), bound)
+
+
+def hyperball_step(learning_rate: Any, radius: Radius) -> FlatTransformation:
+    """`W ← R normalize(W + ηR normalize(update))` for hidden matrices. The other roles pass."""
+
+    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
+        rate = jnp.asarray(at(learning_rate, count), state["norm"].dtype) * spec.lr_multiplier
+        bound = radius_bound(at(radius, count), spec, state, rms=True)
+        return {"bound": bound, "rate": rate * layer_factors(spec, of_norms=True)}
+
+    rule = MatrixRule(_step, entrywise=True)
+    return constraint(
+        "hyperball",
+        HiddenRmsState,
+        lambda _: rule,
+        numbers,
+        lambda spec: spec.hidden,
+        fixes_norm=True,
+    )

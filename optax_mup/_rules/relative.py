@@ -1,0 +1,55 @@
+"""For pretrained weights: steps and bounds in proportion to each parameter's own first norm.
+
+Trained norms are far from muP's units, and far apart: a kernel may be at 30 units and its bias at
+0.03. A step of one size in units would then rewrite the bias and hardly touch the kernel.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from optax_mup._engine import Fields, spread
+from optax_mup._rules import norms
+from optax_mup._rules.constraint import radius_bound
+from optax_mup._rules.flat import FlatTransformation, Model, none
+from optax_mup._rules.states import RelativeState
+from optax_mup._spec import DEFAULT_RADIUS, ParamSpec
+from optax_mup._trees import Arrays, flatten
+
+# In units. A bias that pretraining left at nearly 0 can still move.
+_FLOOR = 0.01
+
+
+def _size(spec: ParamSpec, norm: Array) -> Array:
+    """In units. A head may be new, and zeros are, so their norms say nothing of their needs."""
+    size = norm / norms.unit(spec, rms=False)
+    return jnp.maximum(size, jnp.where((norm == 0) | (spec.role == "head"), 1, _FLOOR))
+
+
+def scale_by_first_norm() -> FlatTransformation:
+    def init(model: Model) -> RelativeState:
+        specs = [spec for spec in model.specs if spec.trained]
+        rows = norms.measure(model.weights, specs, none)
+        return RelativeState(
+            model.tree.mirror({spec.path: _size(spec, rows[spec.path]["norm"]) for spec in specs})
+        )
+
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
+        sizes = flatten(state.size).arrays
+        scaled = {
+            spec.path: updates[spec.path] * spread(spec, sizes[spec.path])
+            for spec in model.specs
+            if spec.trained
+        }
+        return updates | scaled, state
+
+    return FlatTransformation(init, update)
+
+
+def room_to_grow(growth: ArrayLike, spec: ParamSpec, state: Fields, _: Array) -> Array:
+    """The bound: `growth` times the first norm, and at least the radius of a new model."""
+    if spec.radius is not None or "bound" in state:
+        return radius_bound("initial", spec, state, rms=False)
+    return jnp.maximum(growth * state["norm"], DEFAULT_RADIUS * norms.unit(spec, rms=False))
