@@ -34,6 +34,7 @@ def optimizers(scanned: bool) -> dict[str, optax.GradientTransformation]:
         "sso": mup.sso(RATE, layout=LAYOUT),
         "post clip": mup.muon(RATE, constraint="post_clip", layout=LAYOUT),
         "pre decay": mup.muon(RATE, constraint="pre_decay", layout=LAYOUT),
+        "recipe": mup.recipe(1000, layout=LAYOUT),
     }
 
 

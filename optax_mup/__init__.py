@@ -2,6 +2,7 @@
 
 from optax_mup._linalg.functions import mclip, msign
 from optax_mup._optimizers import adamw, fine_tune, hyperball, muon, muon_sphere, sso
+from optax_mup._recipe import recipe, transfer
 from optax_mup._rules.per_matrix import per_matrix
 from optax_mup._rules.post_clip import spectral_post_clip
 from optax_mup._rules.pre_decay import spectral_pre_decay
@@ -39,6 +40,7 @@ __all__ = [
     "muon_sphere",
     "norm_report",
     "per_matrix",
+    "recipe",
     "renormalize",
     "reparametrize",
     "resolve",
@@ -49,4 +51,5 @@ __all__ = [
     "spectral_sphere_retract",
     "sso",
     "state_shardings",
+    "transfer",
 ]

@@ -19,14 +19,15 @@ from optax_mup._rules.flat import (
     every,
     from_optax,
     none,
+    not_hidden,
     on_trees,
     with_specs,
 )
+from optax_mup._rules.hyperball import hyperball_step
 from optax_mup._rules.momentum import average
 from optax_mup._rules.post_clip import clip_at, post_clip
-from optax_mup._rules.hyperball import hyperball_step
-from optax_mup._rules.relative import room_to_grow, scale_by_first_norm
 from optax_mup._rules.pre_decay import check_decay, pre_decay
+from optax_mup._rules.relative import room_to_grow, scale_by_first_norm
 from optax_mup._rules.renormalize import rescale
 from optax_mup._rules.shrinking import Shrinking
 from optax_mup._rules.sphere import sphere
@@ -42,17 +43,13 @@ Variant = Literal["mup", "published"]
 _ADAM_EPS = 1e-12
 
 
-def _other(spec: ParamSpec) -> bool:
-    return not spec.hidden
-
-
 def _as_decay(radius: Any) -> Any:
     if callable(radius):
         return lambda count: 1 / at(radius, count)
     return radius if isinstance(radius, str) else 1 / radius
 
 
-def _descend(
+def descend(
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule,
     mask: Any,
@@ -64,7 +61,7 @@ def _descend(
     return [decay, from_optax(optax.scale_by_learning_rate(learning_rate))]
 
 
-def _averages(given: dict[str, Any], uses_adam: Selector) -> FlatTransformation:
+def averages(given: dict[str, Any], uses_adam: Selector) -> FlatTransformation:
     _checks.fraction("momentum", given["momentum"], scheduled=True)
     for name in ("adam_b1", "adam_b2"):
         _checks.fraction(name, given[name])
@@ -81,11 +78,11 @@ def _muon_steps(
 ) -> list[FlatTransformation]:
     """From gradients to steps, by an optimizer's arguments. `steepest` leaves take their sign."""
     _checks.choice("others", given["others"], get_args(Others))
-    uses_adam = _other if given["others"] == "adam" else none
+    uses_adam = not_hidden if given["others"] == "adam" else none
     return [
-        _averages(given, uses_adam),
+        averages(given, uses_adam),
         scale_to_units(given["ns_steps"], given["ns_dtype"], steepest, uses_adam),
-        *_descend(given["learning_rate"], given["weight_decay"], given["mask"], decayed, alone),
+        *descend(given["learning_rate"], given["weight_decay"], given["mask"], decayed, alone),
     ]
 
 
@@ -137,8 +134,10 @@ def muon(
     if constraint == "post_clip":
         rules.append(post_clip(radius, how))
     if constraint == "pre_decay":
-        clipped = _other if others == "adam" else none
-        rules.append(pre_decay(learning_rate, _as_decay(radius), how, lambda spec: not clipped(spec)))
+        clipped = not_hidden if others == "adam" else none
+        rules.append(
+            pre_decay(learning_rate, _as_decay(radius), how, lambda spec: not clipped(spec))
+        )
         rules.append(post_clip(radius, how, clipped))
     return on_trees(chain(*rules), as_layout(layout))
 
@@ -173,7 +172,7 @@ def sso(
       >>> print(f"{mup.norm_report(optax.apply_updates(params, updates), state).worst:.3f}")
       1.000
     """
-    steps = _muon_steps(locals(), lambda spec: not (spec.hidden and spec.constrained), _other)
+    steps = _muon_steps(locals(), lambda spec: not (spec.hidden and spec.constrained), not_hidden)
     last = sphere(learning_rate, radius, solver, "krylov", ns_steps, ns_dtype, others_stepped=True)
     return on_trees(chain(*steps, last), as_layout(layout))
 
@@ -225,7 +224,7 @@ def hyperball(
         the matrix's own, and the other roles take plain AdamW steps, with no muP factor or bound.
     """
     _checks.choice("variant", variant, get_args(Variant))
-    steps = _muon_steps(locals(), every, _other)
+    steps = _muon_steps(locals(), every, not_hidden)
     if variant == "mup":
         return on_trees(chain(*steps, rescale(radius, "rms")), as_layout(layout))
     _checks.radius(radius)
@@ -274,11 +273,11 @@ def fine_tune(
       -0.010 -0.010
     """
     if (times := _checks.known("growth", growth)) is not None and not times >= 1:
-        raise ValueError(f"`growth` must be at least 1, or the first step would clip. Got {times:g}.")
-    momenta, sized, *descend = _muon_steps(locals() | {"others": "adam"}, every, every)
+        raise ValueError(f"`growth` must be at least 1, got {times:g}. Less would shrink weights.")
+    momenta, sized, *down = _muon_steps(locals() | {"others": "adam"}, every, every)
     how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
     clip = clip_at(functools.partial(room_to_grow, growth), how)
-    return on_trees(chain(momenta, sized, scale_by_first_norm(), *descend, clip), as_layout(layout))
+    return on_trees(chain(momenta, sized, scale_by_first_norm(), *down, clip), as_layout(layout))
 
 
 def adamw(
@@ -301,7 +300,9 @@ def adamw(
     _checks.fraction("b1", b1, scheduled=True)
     _checks.fraction("b2", b2)
     _checks.positive("eps", eps)
-    moments = average(every, adam=lambda count: optax.scale_by_adam(at(b1, count), b2, eps, mu_dtype=mu_dtype))
-    descend = _descend(learning_rate, weight_decay, mask, every, alone=True)
-    rules = chain(moments, scale_to_units(None, None, none, adam=every), *descend)
+    moments = average(
+        every, adam=lambda count: optax.scale_by_adam(at(b1, count), b2, eps, mu_dtype=mu_dtype)
+    )
+    down = descend(learning_rate, weight_decay, mask, every, alone=True)
+    rules = chain(moments, scale_to_units(None, None, none, adam=every), *down)
     return on_trees(rules, as_layout(layout))

@@ -12,7 +12,8 @@ PACKAGE = Path(mup.__file__).parent
 # From the top down. A part may import itself and those after it.
 LAYERS = [
     *("_lab.entry", "_lab.cli", "_lab.experiments", "_lab.train", "_lab.data", "_lab"),
-    *("__init__", "_tools", "_optimizers", "_transforms", "_rules", "_engine", "_spec", "_linalg"),
+    *("__init__", "_tools", "_recipe", "_optimizers"),
+    *("_transforms", "_rules", "_engine", "_spec", "_linalg"),
     *("_trees", "_checks", "_tables"),
 ]
 

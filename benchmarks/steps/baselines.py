@@ -43,18 +43,20 @@ def optax_muon(
     decay: float,
     adam_decay: float,
     forget: float,
-    adam_forget: float,
+    forget_b1: float,
+    forget_b2: float,
     warmup: float,
     cooldown: float,
     clip: float,
 ) -> Setup:
-    """`forget` is 1 − momentum, and `adam_forget` is 1 − b2, so that a search can halve them."""
+    """`forget` is 1 − momentum, and likewise for Adam's betas, so that a search can halve them."""
     factor = trapezoid(steps, warmup, cooldown)
     muon = optax.contrib.muon(
         lambda step: rate * factor(step),
         beta=1 - forget,
         weight_decay=decay,
-        adam_b2=1 - adam_forget,
+        adam_b1=1 - forget_b1,
+        adam_b2=1 - forget_b2,
         adam_weight_decay=adam_decay,
         adam_learning_rate=lambda step: adam_rate * factor(step),
         muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(_hidden_axes, tree),

@@ -22,8 +22,17 @@ class Setup(NamedTuple):
     start: Callable[[Any, Any], Any] = lambda _, params: params
 
 
-# From the steps, the traced layout and any settings.
+# From the steps, a function from rules to the model's traced layout, and any settings.
 Method = Callable[..., Setup]
+
+
+def recipe(steps: int, layout_with: Callable[..., mup.Layout], **settings: Any) -> Setup:
+    """As the README has it."""
+    layout = layout_with()
+    return Setup(
+        mup.recipe(steps, layout=layout, **settings),
+        lambda key, params: mup.initialize(key, params, radius=1.0, layout=layout),
+    )
 
 
 def layout_of(made: Problem, rules: Any = None) -> mup.Layout:
@@ -35,7 +44,7 @@ def layout_of(made: Problem, rules: Any = None) -> mup.Layout:
 def _compiled(task: Task, method: Method, fixed: tuple[Any, ...]) -> tuple[Any, Any, Any]:
     """Settings that are floats are arguments, so that a search over them compiles once."""
     made = problem(task._replace(steps=0))
-    layout = layout_of(made)
+    layout = functools.partial(layout_of, made)
 
     def start(key: Any, numbers: dict[str, float]) -> tuple[Any, Any]:
         setup = method(task.steps, layout, **dict(fixed), **numbers)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-# These are fractions of the run.
-_AT_MOST_1 = ("warmup", "cooldown")
+_AT_MOST_1 = ("warmup", "cooldown", "forget", "forget_b1", "forget_b2")
 # A smaller gain in loss is taken for noise.
 _LEAST_GAIN = 0.0005
 

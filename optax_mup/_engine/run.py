@@ -32,7 +32,7 @@ def _is_whole(job: Job) -> bool:
 def _batch_key(spec: ParamSpec) -> ParamSpec:
     """Without its path and numbers, so that the specs of leaves that can be stacked are equal."""
     plain = {"scale": 1.0, "radius": None, "lr_multiplier": 1.0, "step_scaling": "mup"}
-    plain |= {"layer_multipliers": (), "decay_multiplier": 1.0}
+    plain |= {"layer_multipliers": (), "decay_multiplier": None}
     return dataclasses.replace(spec, path="", piece_scales=(), offset=0.0, **plain)
 
 

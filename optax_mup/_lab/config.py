@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -11,6 +11,7 @@ import optax_mup as mup
 from optax_mup._lab.errors import UserError
 
 RuleName = Literal[
+    "recipe",
     "sso",
     "muon_sphere",
     "post_clip",
@@ -26,7 +27,14 @@ RuleName = Literal[
 ]
 
 _LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
+# What the recipe has in place of the defaults below. Its rate depends on the steps.
+_RECIPE = {"warmup": 0.02, "cooldown": 0.98} | {
+    key: inspect.signature(mup.recipe).parameters[key].default
+    for key in ("radius", "weight_decay", "momentum")
+}
+ROLES = ("embedding", "head", "gain")
 _TOP_K = ("top_k", "top_1_repeated")
+_SCHEDULED_RADIUS = ("recipe", "sso", "muon_sphere", "post_clip", "pre_decay", "renormalize")
 # Keys that say where a run is launched. They do not affect what it computes.
 LAUNCH_KEYS = ("out", "coordinator", "processes", "process_id")
 # Keys that may differ when a run resumes, since they change it at most by rounding.
@@ -39,6 +47,16 @@ SOURCE_KEYS = ("data", "tokens")
 ACTIVE_EXPERTS = 2
 # A file in every `out` folder, which holds the name of the command that writes there.
 OWNER_FILE = ".claimed"
+
+
+# A tuple, so that a config can be hashed. TOML and JSON know it as a list.
+_Numbers = Annotated[
+    tuple[Annotated[float, Field(gt=0)], ...], Field(strict=False), pydantic.PlainSerializer(list)
+]
+
+
+def _multiplier(what: str, **limits: Any) -> Any:
+    return Field(default=None, description=f"multiplies {what}", **limits)
 
 
 class Config(pydantic.BaseModel):
@@ -107,16 +125,38 @@ class Config(pydantic.BaseModel):
     radius: float = Field(
         default=_LIBRARY["radius"], gt=0, description="the initial norm and the bound, in units"
     )
+    final_radius: float | None = Field(
+        default=None, gt=0, description="the bound at the last step, reached in a straight line"
+    )
+    weight_decay: float | None = Field(
+        default=None, ge=0, description="ordinary decay, beside the rule's own bound"
+    )
+    embedding_lr_multiplier: float | None = _multiplier("the embedding's rate", gt=0)
+    head_lr_multiplier: float | None = _multiplier("the head's rate", gt=0)
+    gain_lr_multiplier: float | None = _multiplier("the gains' rate", gt=0)
+    embedding_decay_multiplier: float | None = _multiplier("the embedding's weight_decay", ge=0)
+    head_decay_multiplier: float | None = _multiplier("the head's weight_decay", ge=0)
+    gain_decay_multiplier: float | None = _multiplier("the gains' weight_decay", ge=0)
+    layer_multipliers: _Numbers | None = Field(
+        default=None, description="of the rate, one for each block"
+    )
     split_heads: bool = Field(
         default=False, description="treat each head's query, key and value apart"
     )
     momentum: float = Field(
         default=_LIBRARY["momentum"], ge=0, lt=1, description="of the gradients"
     )
+    initial_momentum: float | None = Field(
+        default=None, ge=0, lt=1, description="from which the momentum moves over the warm-up"
+    )
+    final_momentum: float | None = Field(
+        default=None, ge=0, lt=1, description="to which the momentum moves over the cooldown"
+    )
     others: Literal["adam", "steepest"] = Field(
         default=_LIBRARY["others"], description="the step of the embedding, the head and the gains"
     )
     solver: Literal["subspace", "bisection"] = Field(default="subspace", description="of sso")
+    variant: Literal["mup", "published"] = Field(default="mup", description="of hyperball")
     method: Literal["matmul", "svd", "two_msign", "top_k", "top_1_repeated", "rms"] = Field(
         default="matmul", description="of post_clip and pre_decay"
     )
@@ -162,8 +202,20 @@ class Config(pydantic.BaseModel):
     def unused_keys(self) -> set[str]:
         """The keys that this rule and method do not read."""
         shrinks = self.rule in ("post_clip", "pre_decay")
+        published = self.rule == "hyperball" and self.variant == "published"
+        # These two rules are a decay themselves, at 1 / radius.
+        decays = self.rule not in ("weight_decay", "pre_decay")
+        by_role = not self.baseline
         read = {
-            "others": self.rule != "adamw" and not self.baseline,
+            **{f"{role}_lr_multiplier": by_role for role in ROLES},
+            **{f"{role}_decay_multiplier": by_role and decays for role in ROLES},
+            "layer_multipliers": by_role,
+            "weight_decay": decays,
+            "final_radius": self.rule in _SCHEDULED_RADIUS,
+            "initial_momentum": not self.baseline,
+            "final_momentum": not self.baseline,
+            "variant": self.rule == "hyperball",
+            "others": self.rule not in ("adamw", "recipe") and not (self.baseline or published),
             "ns_dtype": self.rule != "adamw" and not self.baseline,
             "split_heads": not self.baseline,
             "solver": self.rule == "sso",
@@ -172,6 +224,39 @@ class Config(pydantic.BaseModel):
             "norm": self.rule in ("renormalize", "reparametrize"),
         }
         return {key for key, used in read.items() if not used}
+
+    @pydantic.model_validator(mode="after")
+    def _with_the_recipes_defaults(self) -> Self:
+        if self.rule == "recipe":
+            rate = mup.transfer(None, steps=(self.steps, self.steps))["learning_rate"]
+            own = _RECIPE | {"learning_rate": rate}
+            # A longer warm-up shortens the fall.
+            own["cooldown"] = (
+                1 - self.warmup if "warmup" in self.model_fields_set else own["cooldown"]
+            )
+            # Not marked as set, so that a copy with other `steps` gets a rate of its own.
+            vars(self).update({k: x for k, x in own.items() if k not in self.model_fields_set})
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _controls_fit(self) -> Self:
+        if self.layer_multipliers is not None and len(self.layer_multipliers) != self.layers:
+            raise UserError(
+                f"`layer_multipliers` has {len(self.layer_multipliers)} numbers, and `layers` is "
+                f"{self.layers}. Give one for each block."
+            )
+        for key, share in {"initial_momentum": "warmup", "final_momentum": "cooldown"}.items():
+            if getattr(self, key) is not None and not getattr(self, share):
+                raise UserError(f"`{key}` acts during the {share}, which is 0. Raise `{share}`.")
+        for key in {f"{role}_decay_multiplier" for role in ROLES} - self.unused_keys():
+            if getattr(self, key) is not None and not self.weight_decay:
+                raise UserError(f"`{key}` multiplies `weight_decay`, which is 0. Set that too.")
+        if self.weight_decay and self.learning_rate * self.weight_decay >= 1:
+            raise UserError(
+                "`learning_rate` × `weight_decay` is at least 1, which erases the weights at "
+                "every step. Lower one of them."
+            )
+        return self
 
     @pydantic.model_validator(mode="after")
     def _agree(self) -> Self:

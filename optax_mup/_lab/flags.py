@@ -77,8 +77,10 @@ class _Flag(NamedTuple):
 def _flags_of(command: type[Command]) -> list[_Flag]:
     varied = command.varied() if issubclass(command, Grid) else {}
     fields = command.model_fields | Config.model_fields
+    kinds = {key: fields[single].annotation for key, single in varied.items()}
+    kinds |= {"layer_multipliers": float}
     return [
-        _Flag(key, field, fields[varied.get(key, key)].annotation, key in varied)
+        _Flag(key, field, kinds.get(key, field.annotation), key in kinds)
         for key, field in fields.items()
     ]
 

@@ -50,6 +50,10 @@ def none(_: ParamSpec) -> bool:
     return False
 
 
+def not_hidden(spec: ParamSpec) -> bool:
+    return not spec.hidden
+
+
 def at(value: Any, count: Array) -> Any:
     return value(count) if callable(value) else value
 

@@ -8,7 +8,15 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine import Fields, Job, MatrixRule, adam_factors, layer_factors, piece_index, run_jobs
+from optax_mup._engine import (
+    Fields,
+    Job,
+    MatrixRule,
+    adam_factors,
+    layer_factors,
+    piece_index,
+    run_jobs,
+)
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS, msign
 from optax_mup._linalg.routes import Route

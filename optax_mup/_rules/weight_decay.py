@@ -32,8 +32,8 @@ def add_weight_decay(
                 raise ValueError(f"`mask` has no entry for {spec.path!r}. Make it from the params.")
             own = (decay > 0) / spec.radius if alone and isinstance(spec.radius, float) else decay
             step, weight = updates[spec.path], model.weight(spec.path, "weight_decay")
-            multiplier = spec.lr_multiplier * spec.decay_multiplier * layer_factors(spec)
-            rate = jnp.asarray(on[0] * own * multiplier, step.dtype)
+            own = own if spec.decay_multiplier is None else own * spec.decay_multiplier
+            rate = jnp.asarray(on[0] * own * spec.lr_multiplier * layer_factors(spec), step.dtype)
             new[spec.path] = step + rate * weight.astype(step.dtype)
         return new, counted
 

@@ -78,7 +78,7 @@ class ParamSpec:
       piece_scales: a further factor on `scale` for each out piece. Empty if they are all alike.
       layer_multipliers: a further factor on the step, for each slice of the first stack axis. Empty
         if there is none.
-      decay_multiplier: multiplies `weight_decay`.
+      decay_multiplier: multiplies `weight_decay`, or None if no rule gives one.
     """
 
     path: str
@@ -107,7 +107,7 @@ class ParamSpec:
     # Why the reading by name may be wrong. Empty if there is no doubt.
     doubt: str = field(default="", compare=False, repr=False)
     layer_multipliers: tuple[float, ...] = ()
-    decay_multiplier: float = 1.0
+    decay_multiplier: float | None = None
 
     @property
     def hidden(self) -> bool:

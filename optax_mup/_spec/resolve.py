@@ -176,7 +176,7 @@ def _spec(
         radius=rule.radius,
         lr_multiplier=(rule.lr_multiplier or 1.0) * whole,
         layer_multipliers=by_layer,
-        decay_multiplier=1.0 if rule.decay_multiplier is None else rule.decay_multiplier,
+        decay_multiplier=rule.decay_multiplier,
         frozen=bool(rule.frozen),
         constrained=rule.constrained is not False,
         step_scaling=layout.step_scaling,

@@ -44,7 +44,7 @@ def _row(spec: ParamSpec) -> list[str]:
         f"radius {spec.radius}": spec.radius is not None,
         f"learning rate x {spec.lr_multiplier:g}": spec.lr_multiplier != 1,
         f"by layer x {by_layer}": bool(by_layer),
-        f"weight decay x {spec.decay_multiplier:g}": spec.decay_multiplier != 1,
+        f"weight decay x {spec.decay_multiplier or 0:g}": spec.decay_multiplier is not None,
         f"{spec.step_scaling} step": spec.hidden and spec.step_scaling != "mup",
         "frozen": spec.frozen,
         "unconstrained": not spec.constrained,

@@ -47,7 +47,7 @@ def new_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tupl
     drawn_by = Config().model_copy(update=config.model_dump(include={*_DRAWN_BY}) | {"rule": rule})
     placed = jax.tree.map(lambda x: x.sharding, blank) if mesh else None
     draw = jax.jit(_draw, static_argnums=0, out_shardings=placed)
-    return graph, draw(drawn_by, config.seed, config.radius, blank)
+    return graph, draw(drawn_by, config.seed, rules.first_radius(config), blank)
 
 
 def loss_and_signals(model: Transformer, tokens: Array) -> tuple[Array, Signals]:

@@ -10,7 +10,7 @@ from jax import Array
 from optax.contrib import MuonDimensionNumbers
 
 import optax_mup as mup
-from optax_mup._lab.config import Config
+from optax_mup._lab.config import ROLES, Config
 from optax_mup._lab.train.paths import module_of
 
 _HIDDEN = "blocks/*/kernel"
@@ -26,7 +26,36 @@ _MUON_AXES = {
 
 def layout(config: Config) -> dict[str, mup.Rule]:
     split = ("query", "key", "value") if config.split_heads else ()
-    return {f"{name}/kernel": mup.Rule(split_out="heads") for name in split}
+    rules = {f"{name}/kernel": mup.Rule(split_out="heads") for name in split}
+    for role in ROLES:
+        own = {
+            key: getattr(config, f"{role}_{key}") for key in ("lr_multiplier", "decay_multiplier")
+        }
+        if any(value is not None for value in own.values()):
+            rules[f"role:{role}"] = mup.Rule(**own)
+    if (each := config.layer_multipliers) and config.scan_layers:
+        return rules | {"blocks/*": mup.Rule(layer_multiplier=each)}
+    return rules | {f"blocks/{i}/*": mup.Rule(layer_multiplier=x) for i, x in enumerate(each or ())}
+
+
+def first_radius(config: Config) -> float:
+    """The recipe's bound leaves the weights room to grow. The others start on theirs."""
+    return config.radius / 4 if config.rule == "recipe" else config.radius
+
+
+def _radius(config: Config) -> Any:
+    if config.final_radius is None:
+        return config.radius
+    return optax.linear_schedule(config.radius, config.final_radius, max(config.steps - 1, 1))
+
+
+def _momentum(config: Config) -> Any:
+    first, middle, last = config.initial_momentum, config.momentum, config.final_momentum
+    if first is None and last is None:
+        return middle
+    values = [middle if value is None else value for value in (first, middle, middle, last)]
+    shares = jnp.array([0, config.warmup, 1 - config.cooldown, 1])
+    return lambda count: jnp.interp(count / config.steps, shares, jnp.array(values))
 
 
 def schedule(config: Config) -> Callable[[Any], Array]:
@@ -59,7 +88,8 @@ def seen(config: Config, params: Any) -> Any:
 
 
 def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> list[Any]:
-    rules, decay = layout(config), 1 / config.radius
+    rules, radius = layout(config), _radius(config)
+    decay: Any = (lambda count: 1 / radius(count)) if callable(radius) else 1 / radius
     if config.others == "steepest":
         return [mup.spectral_pre_decay(rate, decay, layout=rules, **how)]
     # A decay bounds a weight only if its steps are bounded, and Adam's are not. So the hidden
@@ -67,7 +97,7 @@ def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> lis
     free, held = mup.Rule(constrained=False), mup.Rule(constrained=True)
     return [
         mup.spectral_pre_decay(rate, decay, layout=rules | {"*": free, _HIDDEN: held}, **how),
-        mup.spectral_post_clip(config.radius, layout=rules | {_HIDDEN: free}),
+        mup.spectral_post_clip(radius, layout=rules | {_HIDDEN: free}),
     ]
 
 
@@ -77,29 +107,33 @@ def muon_routing(params: Any) -> Any:
 
 
 def optimizer(config: Config) -> optax.GradientTransformation:
-    rate, radius, rules = schedule(config), config.radius, layout(config)
+    rate, radius, rules = schedule(config), _radius(config), layout(config)
     ns_dtype = None if config.ns_dtype == "auto" else config.ns_dtype
-    common: dict[str, Any] = {"momentum": config.momentum, "others": config.others}
-    common |= {"ns_dtype": ns_dtype, "layout": rules}
+    decay: Any = {} if config.weight_decay is None else {"weight_decay": config.weight_decay}
+    shared: Any = {"momentum": _momentum(config), "ns_dtype": ns_dtype, "layout": rules, **decay}
+    common: dict[str, Any] = shared | {"others": config.others}
     k = None if "k" in config.unused_keys() else config.k
     how: dict[str, Any] = {"method": config.method, "k": k, "ns_dtype": ns_dtype}
     match config.rule:
+        case "recipe":
+            return mup.recipe(config.steps, learning_rate=rate, radius=radius, **shared)
         case "sso":
             return mup.sso(rate, radius=radius, solver=config.solver, **common)
         case "muon_sphere":
             return mup.muon_sphere(rate, radius=radius, **common)
         case "hyperball":
-            return mup.hyperball(rate, **common)
+            return mup.hyperball(rate, variant=config.variant, **common)
         case "adamw":
-            return mup.adamw(rate, b1=config.momentum, layout=rules)
+            return mup.adamw(rate, b1=_momentum(config), layout=rules, **decay)
         case "optax_adamw":
-            return optax.adamw(rate, b1=config.momentum, b2=_ADAM_B2)
+            return optax.adamw(rate, b1=config.momentum, b2=_ADAM_B2, **decay)
         case "optax_muon":
             return optax.contrib.muon(
                 rate,
                 beta=config.momentum,
                 adam_b2=_ADAM_B2,
                 muon_weight_dimension_numbers=muon_routing,
+                **decay,
             )
         case "weight_decay":
             return mup.muon(rate, weight_decay=1 / radius, **common)
