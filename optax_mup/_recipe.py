@@ -34,13 +34,13 @@ from optax_mup._rules.whitening import whiten
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 # The best peak rate goes as these powers of a run's sizes.
-_EXPONENTS = {"steps": -0.5, "batch_size": 0.25, "layers": 0.0}
+_EXPONENTS = {"steps": -0.4, "batch_size": 0.25, "layers": 0.0}
 # The default peak rate is this at so many steps, and never above the cap.
 _RATE, _RATE_STEPS, _RATE_CAP = 0.026, 1000, 0.08
 _WARMUP = 0.02
 _ADAM = {"adam_b1": 0.7, "adam_b2": 0.95}
 _SCALES = {"embedding": 1.5, "gain": 3.0}
-_MOST_FOR_MANY_INPUTS = 2.0
+_MOST_FACTOR = 2.0
 
 
 def _rescaled(spec: ParamSpec) -> ParamSpec:
@@ -49,7 +49,9 @@ def _rescaled(spec: ParamSpec) -> ParamSpec:
     if spec.hidden and spec.trained and spec.step_scaling == "mup":
         # A step's rank is at most its outputs, so it reaches only a part of a longer input side.
         aspect = sum(spec.in_sizes) / sum(spec.out_sizes)
-        factor = min(max(aspect, 1.0) ** 0.5, _MOST_FOR_MANY_INPUTS)
+        factor = min(max(aspect, 1.0) ** 0.5, _MOST_FACTOR)
+    # The branches of a deep model do better at twice the size that `infer_layout` gives them.
+    factor *= min(max(1 / spec.depth_factor, 1.0), _MOST_FACTOR)
     # A rule's radius stays in the units that `describe` shows.
     radius = spec.radius / factor if isinstance(spec.radius, float) else spec.radius
     return dataclasses.replace(spec, scale=spec.scale * factor, radius=radius)
@@ -94,7 +96,32 @@ def recipe(
     mu_dtype: DTypeLike | None = None,
     layout: LayoutLike = None,
 ) -> Transformation:
-    """DOC"""
+    """The best bounded optimizer that we know, with its schedule. It needs no tuning to start.
+
+    Hidden matrices take `scale_by_whitened_msign` and weight decay, the other roles take muP Adam,
+    and everything is clipped to its bound. Start from `mup.initialize(..., radius=1.0)`. After
+    `steps` updates the params are the ones to keep, and any further update is zero.
+
+    Some steps, and their bounds, are larger than the layout's unit: 1.5 times for embeddings, 3 for
+    gains, and up to 2 each for a matrix with more inputs than outputs and for the end of a residual
+    branch in a deep model. The other arguments are those of `muon`.
+
+    Args:
+      steps: the number of updates in the whole run.
+      learning_rate: the peak of a rise over 2% of the steps and a straight fall to 0. None is
+        `0.026 (steps / 1000)^-0.4`, and at most 0.08. A schedule replaces all of that.
+      radius: the bound in units, a schedule, or "initial".
+      weight_decay: of hidden matrices, and of any parameter whose rule has a `decay_multiplier`.
+      max_grad_norm: gradients are first clipped to this global norm. None leaves them alone.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, optax, optax_mup as mup
+      >>> params = mup.initialize(jax.random.key(0), {"kernel": jnp.zeros((8, 8))}, radius=1.0)
+      >>> tx = mup.recipe(1000)
+      >>> updates, state = tx.update(params, tx.init(params), params)
+      >>> print(f"{mup.norm_report(optax.apply_updates(params, updates), state).worst:.2f}")
+      0.25
+    """
     steps = _checks.count("steps", steps)
     peak = _default_rate(steps) if learning_rate is None else learning_rate
     check_decay(peak, weight_decay)
@@ -124,7 +151,25 @@ def transfer(
     batch_size: Sequence[int] = (1, 1),
     layers: Sequence[int] = (1, 1),
 ) -> dict[str, Any]:
-    """DOC2"""
+    """Carries the settings of a tuned small run to a large one, as arguments for `recipe`.
+
+    Each size is a pair: the small run's, then the large run's. The rate follows a power of each,
+    fitted on small language models. Width needs no change, and nor do the other settings, as long
+    as each model has its own layout from `infer_layout`.
+
+    Args:
+      learning_rate: the small run's best peak rate. None is the recipe's default for its steps.
+      steps: the numbers of updates.
+      batch_size: in tokens or examples, counted alike for both.
+      layers: the depths.
+
+    Example:
+      >>> import optax_mup as mup
+      >>> large = mup.transfer(0.04, steps=(500, 16_000), batch_size=(1024, 32_768))
+      >>> print(large["steps"], f"{large['learning_rate']:.3f}")
+      16000 0.024
+      >>> tx = mup.recipe(**large)
+    """
     given = {"steps": steps, "batch_size": batch_size, "layers": layers}
     sizes = {name: _pair(name, pair) for name, pair in given.items()}
     rate = _default_rate(sizes["steps"][0]) if learning_rate is None else learning_rate

@@ -38,6 +38,12 @@ def own_rule(learning_rate):
     return optax.chain(rule, optax.scale_by_learning_rate(learning_rate))
 
 
+def recipe(learning_rate, mu_dtype=None):
+    """With a schedule in place of its own, and no clip to tie one leaf's step to the others."""
+    rate = learning_rate if callable(learning_rate) else lambda _: learning_rate
+    return mup.recipe(STEPS, learning_rate=rate, max_grad_norm=None, mu_dtype=mu_dtype)
+
+
 MAKERS = {
     "scale_by_msign": msign_chain,
     "post_clip": descending(lambda _, radius: mup.spectral_post_clip(radius)),
@@ -49,6 +55,9 @@ MAKERS = {
     "sso": mup.sso,
     "muon_sphere": mup.muon_sphere,
     "hyperball": mup.hyperball,
+    "published_hyperball": functools.partial(mup.hyperball, variant="published"),
+    "fine_tune": mup.fine_tune,
+    "recipe": recipe,
     "adamw": functools.partial(mup.adamw, weight_decay=0.1),
 }
 RATE, STEPS = 0.125, 3
@@ -215,7 +224,7 @@ def test_other_dtypes(subject, dtype):
 
 
 @pytest.mark.parametrize("mu_dtype", [None, jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("name", ["muon", "sso", "hyperball", "adamw"])
+@pytest.mark.parametrize("name", ["muon", "sso", "hyperball", "adamw", "fine_tune", "recipe"])
 def test_bfloat16_params_with_float32_gradients(name, mu_dtype):
     tx = MAKERS[name](RATE, mu_dtype=mu_dtype)
     params = jax.tree.map(lambda x: jnp.asarray(x, jnp.bfloat16), PARAMS)

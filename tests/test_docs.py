@@ -31,7 +31,9 @@ def test_the_examples_run_and_keep_their_bounds(page):
         assert names["check"].passed, names["check"]
         return
     report = mup.norm_report(names["params"], names["state"], layout=names.get("layout"))
-    assert 0.9 < report.worst <= 1.01
+    # The recipe starts at a quarter of its bound, and every other rule on it.
+    least = 0.2 if "mup.recipe(" in blocks(page)[-1] else 0.9
+    assert least < report.worst <= 1.01
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

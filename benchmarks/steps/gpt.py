@@ -35,21 +35,31 @@ def _layer_norm(x: Array, gain: Array) -> Array:
     return centred * jax.lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + 1e-5) * gain
 
 
-def _attend(fused: Array, context: int) -> Array:
+def _attend(fused: Array, context: int) -> tuple[Array, Array]:
     def heads(x: Array) -> Array:
         return x.reshape(-1, context, x.shape[-1] // HEAD_SIZE, HEAD_SIZE).swapaxes(1, 2)
 
     query, key, value = map(heads, jnp.split(fused, 3, axis=-1))
-    logits = query @ key.mT / HEAD_SIZE**0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(context, dtype=bool), logits, -jnp.inf))
-    return (weights @ value).swapaxes(1, 2).reshape(len(fused), -1)
+    logits = jnp.where(jnp.tri(context, dtype=bool), query @ key.mT / HEAD_SIZE**0.5, -jnp.inf)
+    return (jax.nn.softmax(logits) @ value).swapaxes(1, 2).reshape(len(fused), -1), logits
+
+
+def _run(params: dict[str, Any], tokens: Array) -> tuple[Array, list[Array]]:
+    # One row for each token, since a CPU multiplies plain matrices fastest.
+    x, attention = (params["wte"][tokens] + params["wpe"]).reshape(tokens.size, -1), []
+    for block in params["blocks"]:
+        mixed, logits = _attend(_layer_norm(x, block["ln_1"]) @ block["qkv"], tokens.shape[1])
+        attention.append(logits)
+        x += mixed @ block["out"]
+        hidden = jax.nn.gelu(_layer_norm(x, block["ln_2"]) @ block["up"], approximate=False)
+        x += hidden @ block["down"]
+    return (_layer_norm(x, params["ln_f"]) @ params["wte"].T).reshape(*tokens.shape, -1), attention
 
 
 def forward(params: dict[str, Any], tokens: Array) -> Array:
-    # One row for each token, since a CPU multiplies plain matrices fastest.
-    x = (params["wte"][tokens] + params["wpe"]).reshape(tokens.size, -1)
-    for block in params["blocks"]:
-        x += _attend(_layer_norm(x, block["ln_1"]) @ block["qkv"], tokens.shape[1]) @ block["out"]
-        hidden = jax.nn.gelu(_layer_norm(x, block["ln_2"]) @ block["up"], approximate=False)
-        x += hidden @ block["down"]
-    return (_layer_norm(x, params["ln_f"]) @ params["wte"].T).reshape(*tokens.shape, -1)
+    return _run(params, tokens)[0]
+
+
+def largest_logit(params: dict[str, Any], tokens: Array) -> Array:
+    """Of attention, in any layer and head."""
+    return jnp.stack(_run(params, tokens)[1]).max()

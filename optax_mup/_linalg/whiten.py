@@ -27,7 +27,7 @@ from optax_mup._linalg.routes import Route, widen
 # δ. The whitener forgets in about 1 / δ steps.
 _FORGET = 0.01
 # κ. A direction of average power settles at about 1 / (1 + κ).
-_STRENGTH = 1.5
+_STRENGTH = 1.0
 
 
 def _nudged(route: Route, whitener: Array, stored: Array, z: Array) -> Array:

@@ -108,6 +108,8 @@ class ParamSpec:
     doubt: str = field(default="", compare=False, repr=False)
     layer_multipliers: tuple[float, ...] = ()
     decay_multiplier: float | None = None
+    # The part of `scale` that `infer_layout` gave it for ending a residual branch.
+    depth_factor: float = field(default=1.0, compare=False, repr=False)
 
     @property
     def hidden(self) -> bool:

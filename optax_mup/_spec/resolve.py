@@ -21,7 +21,7 @@ from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Shape
 from optax_mup._spec.patterns import Patterns
 from optax_mup._spec.readings import FROZEN, read_all, suggestions, unclear_in
 from optax_mup._spec.rules import Rule, Split
-from optax_mup._spec.traced import Traced
+from optax_mup._spec.traced import BRANCHES, Traced
 from optax_mup._trees import Flat, flatten
 
 
@@ -209,5 +209,6 @@ def _traced_spec(
             f"x {'/'.join(f'{x:.4g}' for x in (own if len(set(own)) > 1 else own[:1]))} for {name}"
             for name, own in factors
         ),
+        depth_factor=math.prod(own[0] for name, own in factors if name.endswith(BRANCHES)),
         preset=known.preset and rule.role is None,
     )

@@ -9,6 +9,8 @@ from optax_mup._spec.param import Axes, Role, piece_labels
 
 # What asks for a factor, and its value for each piece.
 Factor = tuple[str, tuple[float, ...]]
+# Ends the name of the factor for depth. Saved layouts hold it, so it never changes.
+BRANCHES = "residual branches"
 
 
 class Traced(NamedTuple):

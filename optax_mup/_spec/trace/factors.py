@@ -18,7 +18,7 @@ from optax_mup._spec.trace.outputs import Pieces
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._spec.trace.sources import Source, find_sources
 from optax_mup._spec.trace.uses import Use
-from optax_mup._spec.traced import Factor, Traced
+from optax_mup._spec.traced import BRANCHES, Factor, Traced
 
 # The sizes at which a model's usual attention scale, and its unscaled branches, are left as they
 # are. docs/results.md has the runs behind them.
@@ -184,7 +184,7 @@ class Factors:
                     f"multiply the branches of its `while_loop` by {BASE_BRANCHES} / their number"
                 )
                 continue
-            name, size = f"a depth of {length} residual branches", BASE_BRANCHES / length
+            name, size = f"a depth of {length} {BRANCHES}", BASE_BRANCHES / length
             if not self._scale(residual.branch, size, name):
                 self._miss(residual.branch, size, "a residual branch")
             # In `x + h @ w + b`, the bias is added only after the sum.

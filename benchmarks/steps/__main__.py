@@ -1,0 +1,32 @@
+"""The runs behind `mup.recipe`: `python -m benchmarks.steps COMMAND`.
+
+  race [nanogpt python fashion]   steps to the loss of a tuned Muon, and runs/steps.png
+  ablation                        the recipe with one part changed at a time
+  scaling                         the best rate against steps, batch size and depth
+  predict                         `mup.transfer` at a size that it was not fitted on
+  bounds                          norms by SVD, and attention logits, at every step
+  fine-tuning                     in the environment of `make models`
+
+Every finished run is kept in runs/steps.jsonl, so a command resumes. Delete that file after a
+change to the library.
+"""
+
+import sys
+
+from benchmarks.steps import ablation, bounds, fine_tuning, race, scaling
+
+COMMANDS = {
+    "ablation": ablation.main,
+    "scaling": scaling.main,
+    "predict": scaling.predict,
+    "bounds": bounds.main,
+    "fine-tuning": fine_tuning.main,
+}
+
+match sys.argv[1:]:
+    case ["race", *names] if set(names) <= set(race.RACES):
+        race.main(names)
+    case [name] if name in COMMANDS:
+        COMMANDS[name]()
+    case _:
+        sys.exit(__doc__)

@@ -1,0 +1,124 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_mup as mup
+from benchmarks.steps import ablation, gpt, runs
+from optax_mup._lab.train.paths import by_path
+from tests import references as ref
+from tests.helpers import RealTask, step_once, stepper
+
+
+def test_the_recipe_is_the_chain_of_public_parts_that_its_ablation_changes():
+    params = gpt.init(jax.random.key(0), 11, 8, 32, 1)
+    layout = mup.infer_layout(gpt.forward, params, np.zeros((1, 8), int))
+    # So high a rate and so small a radius that every role reaches its bound.
+    rate = 4 * mup.transfer(None, steps=(6, 6))["learning_rate"]
+    made = runs.recipe(6, lambda: layout, learning_rate=rate, radius=0.5)
+    rebuilt = ablation.rebuilt(6, lambda: layout, **ablation.RECIPE | {"rate": 4, "radius": 0.5})
+    ends = []
+    for tx in (made.tx, rebuilt.tx):
+        moved, state, step = params, jax.jit(tx.init)(params), stepper(tx)
+        for i in range(6):
+            grads = jax.tree.map(lambda x, i=i: ref.gaussian(*x.shape, seed=i // 2), params)
+            moved, state = step(moved, state, grads)
+        ends.append(by_path(moved))
+    for path, expected in ends[1].items():
+        assert ref.distance(ends[0][path], ref.f64(expected)) < 2e-3, path
+
+
+@pytest.mark.parametrize("ns_dtype", [None, jnp.bfloat16])
+def test_the_bound_holds_at_every_step_of_a_run_at_far_too_high_a_rate(ns_dtype):
+    radii = {"embedding": 6, "scale": 12, "down/kernel": 8, "head/kernel": 32, "kernel": 4}
+    tx, worst = mup.recipe(50, learning_rate=1.2, weight_decay=0.0, ns_dtype=ns_dtype), {}
+    for _, _, params, _ in RealTask().run(tx, 50):
+        for path, x in by_path(params).items():
+            kind = next(kind for kind in radii if path.endswith(kind))
+            worst[kind] = max(worst.get(kind, 0), ref.role_norm(path, x) / radii[kind])
+    assert max(worst.values()) <= 1.01
+    assert min(worst["kernel"], worst["down/kernel"], worst["embedding"]) > 0.99
+
+
+@pytest.mark.parametrize(("steps", "peak"), [(50, 0.08), (4000, 0.026 / 4**0.4)])
+def test_the_schedule_peaks_at_the_default_rate_and_stays_at_zero_after_the_run(steps, peak):
+    tx, params = mup.recipe(steps), {"bias": jnp.zeros(2)}
+
+    def step(state, _):
+        return tx.update({"bias": jnp.full(2, -0.1)}, state, params)[::-1]
+
+    rates = jax.lax.scan(step, tx.init(params), length=steps + 3)[1]["bias"][:, 0]
+    expected = np.interp(
+        np.arange(steps + 3), [-1, steps / 50 - 1, steps / 50, steps], [0, 1, 1, 0]
+    )
+    np.testing.assert_allclose(rates, peak * expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("layers", "radius"), [(2, 4), (3, 4), (8, 2)])
+def test_a_branchs_bound_shrinks_with_depth_only_past_eight_branches(layers, radius):
+    params = jax.eval_shape(lambda: gpt.init(jax.random.key(0), 11, 8, 32, layers))
+    traced = mup.infer_layout(gpt.forward, params, np.zeros((1, 8), int))
+    tx = mup.recipe(9, layout=mup.Layout.from_json(traced.to_json()))
+    bounds = jax.jit(lambda p: {k: x.bound for k, x in mup.diagnostics(tx.init(p)).items()})
+    assert bounds(optax.tree.zeros_like(params))["blocks/0/out"] == pytest.approx(radius)
+
+
+def test_a_rules_radius_and_decay_mean_what_they_do_elsewhere():
+    params = {name: np.full(4, 3.0, np.float32) for name in ("a/scale", "b/scale", "c/scale")}
+    layout = {"a/scale": {"radius": 2}, "b/scale": {"decay_multiplier": 2}}
+    tx = mup.recipe(10, learning_rate=lambda _: 0.1, layout=layout)
+    new, _ = step_once(tx, params, optax.tree.zeros_like(params))
+    assert [x[0] for x in new.values()] == pytest.approx([2, 3 * (1 - 0.1 * 0.05 * 2), 3])
+
+
+def test_a_frozen_leafs_gradient_does_not_count_towards_the_clip():
+    params = {"kernel": ref.gaussian(4, 4) / 4, "count": np.int32([1, 2]), "bias": np.zeros(4, "f")}
+    tx = mup.recipe(10, layout={"count": {"frozen": True}, "bias": {"frozen": True}})
+    grads = {"kernel": np.eye(4, dtype="f"), "count": np.zeros(2, jax.dtypes.float0)}
+    updates, _ = tx.update(grads | {"bias": np.full(4, np.nan, "f")}, tx.init(params), params)
+    assert np.trace(updates["kernel"]) < -0.2
+
+
+def test_sharded_steps_are_those_of_one_device():
+    params = {"layers": {"down": {"kernel": ref.gaussian(3, 32, 16) / 16}}}
+    tx, mesh = mup.recipe(5), jax.make_mesh((4,), ("fsdp",), (jax.sharding.AxisType.Auto,))
+    placed = jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "fsdp")))
+    init = jax.jit(tx.init, out_shardings=mup.state_shardings(tx, placed))
+    step, ends = stepper(tx), []
+    for moved, state in ((params, tx.init(params)), (placed, init(placed))):
+        for _ in range(3):
+            moved, state = step(moved, state, moved)
+        ends.append(jax.tree.leaves(moved)[0])
+    np.testing.assert_allclose(*ends, atol=1e-5)
+
+
+def test_check_chain_accepts_it():
+    said = mup.check_chain(mup.recipe(100), {"kernel": ref.gaussian(6, 10) / 4})
+    assert said.startswith("The chain descends. Last come spectral_post_clip")
+
+
+def test_transfer_composes_and_its_result_makes_a_recipe():
+    carry = functools.partial(mup.transfer, steps=(1, 1))
+    assert carry(0.1) == {"steps": 1, "learning_rate": 0.1}
+    halfway = carry(0.1, steps=(500, 2000), batch_size=(16, 64))["learning_rate"]
+    whole = carry(0.1, steps=(500, 8000), batch_size=(16, 256))
+    assert whole == pytest.approx(carry(halfway, steps=(2000, 8000), batch_size=(64, 256)))
+    assert carry(0.1, steps=(1, 4))["learning_rate"] < 0.1
+    assert carry(0.1, batch_size=(1, 4))["learning_rate"] > 0.1
+    assert isinstance(mup.recipe(**whole), optax.GradientTransformation)
+
+
+@pytest.mark.parametrize("width", [64, 256])
+def test_splitting_by_head_caps_attention_logits_at_any_width(width):
+    """The formula of docs/optimizers.md, met exactly by weights that are built to be the worst."""
+    x, size, radius = np.ones(width), 32, 2.0
+    worst = np.full((width, width // size, size), 1.0, np.float32)
+    layout = {"*": mup.Rule("hidden", in_axes=0, out_axes=(1, 2), split_out="heads", radius=radius)}
+    tx, params = mup.recipe(1, layout=layout), {"query": worst}
+    updates, _ = tx.update(optax.tree.zeros_like(params), jax.jit(tx.init)(params), params)
+    query = np.einsum("d,dhk->hk", x, ref.f64(worst + updates["query"]))
+    logits = np.sum(query * query, -1) * 32**0.5 / size
+    np.testing.assert_allclose(logits, radius**2 * 32**0.5, rtol=0.01)
