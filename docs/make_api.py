@@ -10,7 +10,7 @@ import optax_mup as mup
 SECTIONS = {
     "Optimizers": "recipe transfer fine_tune sso muon_sphere muon hyperball adamw",
     "Transformations": "scale_by_msign scale_by_whitened_msign spectral_post_clip "
-    "spectral_pre_decay spectral_sphere_retract renormalize per_matrix",
+    "spectral_pre_decay spectral_sphere_retract renormalize qk_clip per_matrix",
     "Weights and state": "initialize reparametrize state_shardings",
     "Layouts": "infer_layout resolve describe ParamSpec Rule Layout Layout.to_json "
     "Layout.from_json",

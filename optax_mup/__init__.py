@@ -6,6 +6,7 @@ from optax_mup._recipe import recipe, transfer
 from optax_mup._rules.per_matrix import per_matrix
 from optax_mup._rules.post_clip import spectral_post_clip
 from optax_mup._rules.pre_decay import spectral_pre_decay
+from optax_mup._rules.qk_clip import qk_clip
 from optax_mup._rules.renormalize import renormalize
 from optax_mup._rules.reparametrize import reparametrize
 from optax_mup._rules.sphere import spectral_sphere_retract
@@ -40,6 +41,7 @@ __all__ = [
     "muon_sphere",
     "norm_report",
     "per_matrix",
+    "qk_clip",
     "recipe",
     "renormalize",
     "reparametrize",

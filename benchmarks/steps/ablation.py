@@ -76,7 +76,7 @@ def rebuilt(steps: int, layout_with: Callable[..., mup.Layout], **given: Any) ->
         optax.stateless(lambda steps, params: jax.tree.map_with_path(sized, steps, params)),
         optax.scale_by_learning_rate(peak),
     )
-    parts = {"hidden": hidden} | {
+    parts: Any = {"hidden": hidden} | {
         role: mup.adamw(peak * given[role], b1=given["adam_b1"], layout=layout)
         for role in ("embedding", "gain")
     }

@@ -13,15 +13,19 @@ Transformation = optax.GradientTransformationExtraArgs
 _B2, _TINY = 0.95, 1e-20
 
 
+def _rule(init: Any, update: Any) -> Transformation:
+    return Transformation(init, update)
+
+
 def _like_a_sign(step: Array, step_unit: Array) -> Array:
     return step_unit * min(step.shape) ** 0.5 * step / (jnp.linalg.norm(step) + _TINY)
 
 
 def msign() -> Transformation:
-    def update(step: Any, state: Any, params: Any = None, **given: Any) -> tuple[Any, Any]:
+    def update(step: Any, state: Any, weight: Any, **given: Any) -> tuple[Any, Any]:
         return given["step_unit"] * mup.msign(step), state
 
-    return Transformation(lambda _: (), update)
+    return _rule(lambda _: (), update)
 
 
 def soap() -> Transformation:
@@ -31,7 +35,7 @@ def soap() -> Transformation:
         sides = [(jnp.zeros((n, n)), jnp.eye(n)) for n in weight.shape]
         return sides, jnp.zeros_like(weight), jnp.zeros((), jnp.int32)
 
-    def update(step: Any, state: Any, params: Any = None, **given: Any) -> tuple[Any, Any]:
+    def update(step: Any, state: Any, weight: Any, **given: Any) -> tuple[Any, Any]:
         sides, power, count = state
 
         def renewed(x: Array, gram: Array, basis: Array) -> tuple[Array, Array]:
@@ -46,24 +50,24 @@ def soap() -> Transformation:
         sign = mup.msign(left @ (rotated / jnp.sqrt(power + _TINY)) @ right.T)
         return given["step_unit"] * sign, (sides, power, count + 1)
 
-    return Transformation(init, update)
+    return _rule(init, update)
 
 
 def normuon() -> Transformation:
     """Evens out the output neurons of a step that already has its direction."""
 
-    def update(step: Any, state: Any, params: Any = None, **given: Any) -> tuple[Any, Any]:
+    def update(step: Any, state: Any, weight: Any, **given: Any) -> tuple[Any, Any]:
         power = _B2 * state + jnp.mean(step**2, 0)
         return _like_a_sign(step / jnp.sqrt(power + _TINY), given["step_unit"]), power
 
-    return Transformation(lambda weight: jnp.zeros_like(weight[0]), update)  # pyright: ignore
+    return _rule(lambda weight: jnp.zeros_like(weight[0]), update)
 
 
 def muown() -> Transformation:
     """Muon turns each neuron, and Adam's division sets the change in its length."""
 
-    def update(step: Any, state: Any, params: Any = None, **given: Any) -> tuple[Any, Any]:
-        outward = params / (jnp.linalg.norm(params, axis=0) + _TINY)
+    def update(step: Any, state: Any, weight: Any, **given: Any) -> tuple[Any, Any]:
+        outward = weight / (jnp.linalg.norm(weight, axis=0) + _TINY)
         radial = jnp.sum(step * outward, 0)
         power = _B2 * state + (1 - _B2) * radial**2
         sign = mup.msign(step - outward * radial)
@@ -72,7 +76,7 @@ def muown() -> Transformation:
         stretch = radial / jnp.sqrt(power + _TINY) / max(step.shape) ** 0.5
         return given["step_unit"] * (turn + outward * stretch), power
 
-    return Transformation(lambda weight: jnp.zeros_like(weight[0]), update)  # pyright: ignore
+    return _rule(lambda weight: jnp.zeros_like(weight[0]), update)
 
 
 def look_ahead(strength: optax.Schedule) -> optax.GradientTransformation:
@@ -83,7 +87,7 @@ def look_ahead(strength: optax.Schedule) -> optax.GradientTransformation:
         trend = optax.incremental_update(optax.tree.add_scale(updates, now, trend), trend, 0.02)
         return optax.tree.add_scale(updates, now, trend), (trend, count + 1)
 
-    return optax.GradientTransformation(lambda p: (optax.tree.zeros_like(p), 0), update)
+    return optax.GradientTransformation(lambda params: (optax.tree.zeros_like(params), 0), update)
 
 
 def final_average(steps: int, share: Any) -> optax.GradientTransformation:
@@ -95,4 +99,4 @@ def final_average(steps: int, share: Any) -> optax.GradientTransformation:
         last = state[1] == steps - 1
         return optax.tree.add_scale(updates, last * share, lag), (lag, state[1] + 1)
 
-    return optax.GradientTransformation(lambda p: (optax.tree.zeros_like(p), 0), update)
+    return optax.GradientTransformation(lambda params: (optax.tree.zeros_like(params), 0), update)

@@ -60,6 +60,6 @@ def forward(params: dict[str, Any], tokens: Array) -> Array:
     return _run(params, tokens)[0]
 
 
-def largest_logit(params: dict[str, Any], tokens: Array) -> Array:
-    """Of attention, in any layer and head."""
-    return jnp.stack(_run(params, tokens)[1]).max()
+def largest_logits(params: dict[str, Any], tokens: Array) -> Array:
+    """Of attention, by layer and head."""
+    return jnp.stack(_run(params, tokens)[1]).max((1, 3, 4))

@@ -17,9 +17,11 @@ RESULTS = Path("runs/steps.jsonl")
 
 
 class Setup(NamedTuple):
-    tx: optax.GradientTransformation
+    tx: Any
     # From a key and the model's own first weights to those that training starts from.
     start: Callable[[Any, Any], Any] = lambda _, params: params
+    # From the weights and a batch to any further arguments of `update`.
+    extra: Callable[[Any, Any], dict[str, Any]] = lambda params, batch: {}
 
 
 # From the steps, a function from rules to the model's traced layout, and any settings.
@@ -52,8 +54,9 @@ def _compiled(task: Task, method: Method, fixed: tuple[Any, ...]) -> tuple[Any, 
         return params, setup.tx.init(params)
 
     def step(params: Any, state: Any, batch: Any, numbers: dict[str, float]) -> tuple[Any, Any]:
-        tx = method(task.steps, layout, **dict(fixed), **numbers).tx
-        updates, state = tx.update(jax.grad(made.loss)(params, batch), state, params)
+        tx, _, extra = method(task.steps, layout, **dict(fixed), **numbers)
+        grads = jax.grad(made.loss)(params, batch)
+        updates, state = tx.update(grads, state, params, **extra(params, batch))
         return optax.apply_updates(params, updates), state
 
     return jax.jit(start), jax.jit(step, donate_argnums=(0, 1)), jax.jit(made.loss)

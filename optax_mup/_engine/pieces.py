@@ -182,11 +182,12 @@ def step_lengths(spec: ParamSpec) -> np.ndarray:
     return steps * layer_factors(spec, of_norms=True)
 
 
-def spread(spec: ParamSpec, numbers: jax.Array) -> jax.Array:
-    """From one number for each slice and piece to a shape that broadcasts to the leaf's."""
-    index = piece_index(spec)
+def spread(spec: ParamSpec, numbers: jax.Array, labels: np.ndarray) -> jax.Array:
+    """Gives each entry the number of its slice and label, or 0 if there is none.
+
+    `numbers` begin with the stack axes. `labels`, like the result, broadcast to the leaf's shape.
+    """
     kept = [n if axis in spec.stack_axes else 1 for axis, n in enumerate(spec.shape)]
-    if len(spec.pieces) == 1:
-        return numbers.reshape(kept)
-    member = index[..., None] == np.arange(len(spec.pieces))
-    return jnp.where(member, numbers.reshape(*kept, -1), 0).sum(-1)
+    numbers = numbers.reshape(*kept, -1)
+    # With a mask and not a reshape, since the labelled axes may be sharded.
+    return jnp.where(labels[..., None] == np.arange(numbers.shape[-1]), numbers, 0).sum(-1)

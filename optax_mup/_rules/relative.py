@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_mup._engine import Fields, spread
+from optax_mup._engine import Fields, piece_index, spread
 from optax_mup._rules import norms
 from optax_mup._rules.constraint import radius_bound
 from optax_mup._rules.flat import FlatTransformation, Model, none
@@ -39,7 +39,7 @@ def scale_by_first_norm() -> FlatTransformation:
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
         sizes = flatten(state.size).arrays
         scaled = {
-            spec.path: updates[spec.path] * spread(spec, sizes[spec.path])
+            spec.path: updates[spec.path] * spread(spec, sizes[spec.path], piece_index(spec))
             for spec in model.specs
             if spec.trained
         }

@@ -70,7 +70,7 @@ def scale_by_whitened_msign(
       >>> state = tx.init(grads)
       >>> for _ in range(100):
       ...     steps, state = jax.jit(tx.update)(grads, state)
-      >>> print(jnp.diag(steps["w"]).round(1))  # The quiet input gets the longer step.
-      [0.4 1.3]
+      >>> print(*(f"{x:.1f}" for x in jnp.diag(steps["w"])))  # The quiet input goes further.
+      0.5 1.3
     """
     return on_trees(whiten(ns_steps, ns_dtype), as_layout(layout))

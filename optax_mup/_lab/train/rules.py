@@ -89,7 +89,7 @@ def seen(config: Config, params: Any) -> Any:
 
 def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> list[Any]:
     rules, radius = layout(config), _radius(config)
-    decay: Any = (lambda count: 1 / radius(count)) if callable(radius) else 1 / radius
+    decay: Any = 1 / radius if config.final_radius is None else lambda count: 1 / radius(count)
     if config.others == "steepest":
         return [mup.spectral_pre_decay(rate, decay, layout=rules, **how)]
     # A decay bounds a weight only if its steps are bounded, and Adam's are not. So the hidden

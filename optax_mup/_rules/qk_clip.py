@@ -1,0 +1,90 @@
+"""QK-clip: shrinks the query of each attention head whose logits have passed a cap."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from optax_mup import _checks
+from optax_mup._engine import spread
+from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
+from optax_mup._spec.param import piece_labels
+from optax_mup._trees import Arrays
+
+
+def _head_of_each_output(spec: ParamSpec, heads: int, fused: bool) -> np.ndarray:
+    """In a shape that broadcasts to the leaf's. A fused matrix's keys and values get -1."""
+    if fused and len(spec.out_sizes) == 1:
+        raise ValueError(
+            f"`fused=True`, but the layout leaves {spec.path!r} whole. Pass the layout from "
+            "`mup.infer_layout`, or a rule with `split_out`."
+        )
+    pieces = piece_labels(spec.out_sizes, spec.interleave)
+    query = pieces == 0 if fused else np.ones(len(pieces), bool)
+    if query.sum() % heads:
+        raise ValueError(
+            f"`max_logits` has {heads} heads for {spec.path!r}, which do not divide its "
+            f"{query.sum()} query features. Reduce the logits over every axis but the heads."
+        )
+    labels = np.where(query, (np.cumsum(query) - 1) // (query.sum() // heads), -1)
+    labels = labels.reshape([spec.shape[axis] for axis in spec.out_axes])
+    others = [axis for axis in range(len(spec.shape)) if axis not in spec.out_axes]
+    return np.expand_dims(labels.transpose(np.argsort(spec.out_axes)), others)
+
+
+def _cut(spec: ParamSpec, largest: Array, cap: ArrayLike, fused: bool) -> Array:
+    """The share that each entry of the weight loses."""
+    if largest.shape[:-1] != spec.stack_shape or not largest.ndim:
+        raise ValueError(
+            f"`max_logits` has the shape {largest.shape} for {spec.path!r}. It needs the stack "
+            f"axes, {spec.stack_shape}, and then one number for each head."
+        )
+    labels = _head_of_each_output(spec, largest.shape[-1], fused)
+    return spread(spec, 1 - jnp.divide(cap, jnp.maximum(largest, cap)), labels)
+
+
+def qk_clip(
+    cap: ArrayLike = 100.0, *, fused: bool = False, layout: LayoutLike = None
+) -> Transformation:
+    """Scales each head's query weights by `cap / its largest logit`, if that is below 1.
+
+    It goes after the whole optimizer. It only shrinks, so a bound still holds, though a sphere is
+    left. `update` needs `max_logits={path of a query: largest logit of each head}`, from the step's
+    forward pass. Scanned layers come first in that array. If a query has a bias of its own, list
+    that too. Keys are left alone, so heads may share them.
+
+    Args:
+      cap: the largest logit to allow, as the softmax sees it.
+      fused: whether the listed matrices also hold keys and values. The query is the first piece.
+      layout: a `Layout`, or a dict of `Rule`s by path pattern.
+
+    Example:
+      >>> import jax.numpy as jnp, optax_mup as mup
+      >>> params, tx = {"kernel": jnp.ones((3, 4))}, mup.qk_clip(100.0)
+      >>> steps, logits = {"kernel": jnp.zeros((3, 4))}, {"kernel": jnp.array([30.0, 400.0])}
+      >>> updates, _ = tx.update(steps, tx.init(params), params, max_logits=logits)
+      >>> print((params["kernel"] + updates["kernel"])[0])
+      [1.   1.   0.25 0.25]
+    """
+    _checks.positive("cap", cap)
+
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
+        if not isinstance(given := model.extra.get("max_logits"), Mapping):
+            raise ValueError(
+                "`qk_clip` needs each head's largest logit: call `update(grads, state, params, "
+                "max_logits={path of the query: array})`."
+            )
+        specs, new = {spec.path: spec for spec in model.specs}, dict(updates)
+        _checks.keys("`max_logits`", given, list(specs))
+        for path in (path for path in given if specs[path].trained):
+            cut = _cut(specs[path], jnp.asarray(given[path]), cap, fused)
+            moved = model.weight(path, "qk_clip") + updates[path]
+            new[path] = (updates[path] - cut * moved).astype(updates[path].dtype)
+        return new, state
+
+    return on_trees(FlatTransformation(lambda _: optax.EmptyState(), update), as_layout(layout))
