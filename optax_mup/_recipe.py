@@ -109,7 +109,8 @@ def recipe(
     Args:
       steps: the number of updates in the whole run.
       learning_rate: the peak of a rise over 2% of the steps and a straight fall to 0. None is
-        `0.026 (steps / 1000)^-0.4`, and at most 0.08. A schedule replaces all of that.
+        `0.026 (steps / 1000)^-0.4`, and at most 0.08. A schedule replaces all of that. Under
+        `optax.inject_hyperparams`, which turns a schedule into a number, name it in `static_args`.
       radius: the bound in units, a schedule, or "initial".
       weight_decay: of hidden matrices, and of any parameter whose rule has a `decay_multiplier`.
       max_grad_norm: gradients are first clipped to this global norm. None leaves them alone.

@@ -280,10 +280,11 @@ class Config(pydantic.BaseModel):
             raise UserError("`vocabulary` needs `tokens`, since text is read as bytes. Remove it.")
         if self.warmup + self.cooldown > 1:
             raise UserError("`warmup` and `cooldown` add up to more than 1. Lower one of them.")
-        if self.rule in ("pre_decay", "weight_decay") and self.learning_rate >= self.radius:
+        radius = min(self.radius, self.final_radius or self.radius)
+        if self.rule in ("pre_decay", "weight_decay") and self.learning_rate >= radius:
             raise UserError(
                 f"under {self.rule}, a `learning_rate` ({self.learning_rate:g}) of at least the "
-                f"`radius` ({self.radius:g}) erases the weights at every step. Lower it."
+                f"`radius` ({radius:g}) erases the weights at every step. Lower it."
             )
         for key in sorted(self.unused_keys() & self.model_fields_set):
             method = f" with the method {self.method}" if "method" not in self.unused_keys() else ""

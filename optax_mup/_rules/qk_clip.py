@@ -1,6 +1,6 @@
 """QK-clip: shrinks the query of each attention head whose logits have passed a cap."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,15 +17,19 @@ from optax_mup._spec.param import piece_labels
 from optax_mup._trees import Arrays
 
 
-def _head_of_each_output(spec: ParamSpec, heads: int, fused: bool) -> np.ndarray:
+def _fused_query(spec: ParamSpec, listed: Sequence[ParamSpec]) -> np.ndarray:
+    """Which outputs are the query's. A bias has no pieces, so it takes those of its matrix."""
+    for owner in [spec] if spec.hidden else listed:
+        if len(owner.out_sizes) == 3 and sum(owner.out_sizes) == sum(spec.out_sizes):
+            return piece_labels(owner.out_sizes, owner.interleave) == 0
+    raise ValueError(
+        f"`fused=True`, but the layout does not cut {spec.path!r} into a query, a key and a value. "
+        "Pass the layout from `mup.infer_layout`, or `split_out=3`. List a bias with its matrix."
+    )
+
+
+def _head_of_each_output(spec: ParamSpec, heads: int, query: np.ndarray) -> np.ndarray:
     """In a shape that broadcasts to the leaf's. A fused matrix's keys and values get -1."""
-    if fused and len(spec.out_sizes) == 1:
-        raise ValueError(
-            f"`fused=True`, but the layout leaves {spec.path!r} whole. Pass the layout from "
-            "`mup.infer_layout`, or a rule with `split_out`."
-        )
-    pieces = piece_labels(spec.out_sizes, spec.interleave)
-    query = pieces == 0 if fused else np.ones(len(pieces), bool)
     if query.sum() % heads:
         raise ValueError(
             f"`max_logits` has {heads} heads for {spec.path!r}, which do not divide its "
@@ -37,14 +41,14 @@ def _head_of_each_output(spec: ParamSpec, heads: int, fused: bool) -> np.ndarray
     return np.expand_dims(labels.transpose(np.argsort(spec.out_axes)), others)
 
 
-def _cut(spec: ParamSpec, largest: Array, cap: ArrayLike, fused: bool) -> Array:
+def _cut(spec: ParamSpec, largest: Array, cap: ArrayLike, query: np.ndarray) -> Array:
     """The share that each entry of the weight loses."""
     if largest.shape[:-1] != spec.stack_shape or not largest.ndim:
         raise ValueError(
             f"`max_logits` has the shape {largest.shape} for {spec.path!r}. It needs the stack "
             f"axes, {spec.stack_shape}, and then one number for each head."
         )
-    labels = _head_of_each_output(spec, largest.shape[-1], fused)
+    labels = _head_of_each_output(spec, largest.shape[-1], query)
     return spread(spec, 1 - jnp.divide(cap, jnp.maximum(largest, cap)), labels)
 
 
@@ -55,7 +59,7 @@ def qk_clip(
 
     It goes after the whole optimizer. It only shrinks, so a bound still holds, though a sphere is
     left. `update` needs `max_logits={path of a query: largest logit of each head}`, from the step's
-    forward pass. Scanned layers come first in that array. If a query has a bias of its own, list
+    forward pass. Scanned layers come first in that array. If a query has a bias, list
     that too. Keys are left alone, so heads may share them.
 
     Args:
@@ -81,8 +85,10 @@ def qk_clip(
             )
         specs, new = {spec.path: spec for spec in model.specs}, dict(updates)
         _checks.keys("`max_logits`", given, list(specs))
-        for path in (path for path in given if specs[path].trained):
-            cut = _cut(specs[path], jnp.asarray(given[path]), cap, fused)
+        listed = [specs[path] for path in given]
+        for path, spec in ((spec.path, spec) for spec in listed if spec.trained):
+            query = _fused_query(spec, listed) if fused else np.ones(sum(spec.out_sizes), bool)
+            cut = _cut(spec, jnp.asarray(given[path]), cap, query)
             moved = model.weight(path, "qk_clip") + updates[path]
             new[path] = (updates[path] - cut * moved).astype(updates[path].dtype)
         return new, state

@@ -44,6 +44,11 @@ def test_the_trainers_recipe_is_the_librarys_with_its_defaults():
         np.testing.assert_allclose(ends[0][path], ends[1][path], atol=1e-4)
 
 
+def test_the_published_hyperball_promises_no_bound_on_the_other_roles():
+    assert rules.promises_bound(Config(rule="hyperball"))
+    assert not rules.promises_bound(Config(rule="hyperball", variant="published"))
+
+
 @pytest.mark.parametrize("scan_layers", [False, True])
 def test_multipliers_reach_their_parameters(scan_layers):
     config = Config(scan_layers=scan_layers, layer_multipliers=[1, 0.5], gain_lr_multiplier=3)
@@ -62,6 +67,7 @@ def test_multipliers_reach_their_parameters(scan_layers):
         ("--rule optax_muon --gain-lr-multiplier 2", "no effect on the rule optax_muon"),
         ("--initial-momentum 0.5 --warmup 0", "acts during the warmup"),
         ("--weight-decay 30", "erases the weights"),
+        ("--rule pre_decay --final-radius 0.01", "erases the weights"),
         ("--variant published", "no effect on the rule sso"),
     ],
 )

@@ -52,6 +52,16 @@ def test_only_the_queries_of_a_fused_matrix_change(interleaved):
     np.testing.assert_array_equal(rest, parts(params["qkv"])[1:])
 
 
+def test_a_fused_bias_is_cut_as_its_matrix_is_and_other_cuts_are_refused():
+    params = {"kernel": np.ones((8, 12), "f"), "bias": np.ones(12, "f")}
+    logits = dict.fromkeys(params, np.float32([30, 400]))
+    new = clipped(mup.qk_clip(fused=True, layout={"kernel": {"split_out": 3}}), params, logits)
+    for found in (new["kernel"][0], new["bias"]):
+        np.testing.assert_allclose(found, [1, 1, 0.25, 0.25] + [1] * 8)
+    with pytest.raises(ValueError, match="does not cut"):
+        clipped(mup.qk_clip(fused=True, layout={"kernel": {"split_out": 6}}), params, logits)
+
+
 @pytest.mark.parametrize(
     ("fused", "logits", "message"),
     [
@@ -60,7 +70,7 @@ def test_only_the_queries_of_a_fused_matrix_change(interleaved):
         (False, {"kernel": np.ones(3)}, "do not divide"),
         (False, {"kernel": np.ones((2, 2))}, "one number for each head"),
         (False, {"kernel": 1.0}, "one number for each head"),
-        (True, {"kernel": np.ones(2)}, "leaves 'kernel' whole"),
+        (True, {"kernel": np.ones(2)}, "does not cut 'kernel'"),
     ],
 )
 def test_logits_that_do_not_fit_are_refused(fused, logits, message):

@@ -51,7 +51,9 @@ def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
     if steps > _MAX_STEPS:
         raise UserError(f"`--steps` is {steps}, and the limit is {_MAX_STEPS}. A few are enough.")
     # A schedule would spend these few steps on its warm-up.
-    configs = {w: variant.at(width=w, steps=steps, warmup=0, cooldown=0) for w in widths}
+    flat: dict[str, Any] = {"warmup": 0, "cooldown": 0}
+    flat |= dict.fromkeys({"initial_momentum", "final_momentum"} & variant.config.model_fields_set)
+    configs = {w: variant.at(width=w, steps=steps, **flat) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]
     corpus = experiment.corpus(config)
     measured = _SavedMeasurements(experiment, configs, corpus.checksum)

@@ -75,6 +75,8 @@ def promises_bound(config: Config) -> bool:
         return config.method in ("matmul", "svd", "rms")
     if config.rule == "reparametrize":
         return config.norm == "spectral"
+    if config.rule == "hyperball":
+        return config.variant == "mup"
     if config.rule == "weight_decay":
         return config.others == "steepest"
     return config.rule not in ("muon", "adamw") and not config.baseline
@@ -133,6 +135,7 @@ def optimizer(config: Config) -> optax.GradientTransformation:
                 beta=config.momentum,
                 adam_b2=_ADAM_B2,
                 muon_weight_dimension_numbers=muon_routing,
+                adam_weight_decay=config.weight_decay or 0.0,
                 **decay,
             )
         case "weight_decay":
