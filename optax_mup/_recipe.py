@@ -34,7 +34,7 @@ from optax_mup._rules.whitening import whiten
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 # The best peak rate goes as these powers of a run's sizes.
-_EXPONENTS = {"steps": -0.4, "batch_size": 0.25, "layers": 0.0}
+_EXPONENTS = {"steps": -0.4, "batch_size": 0.1}
 # The default peak rate is this at so many steps, and never above the cap.
 _RATE, _RATE_STEPS, _RATE_CAP = 0.026, 1000, 0.08
 _WARMUP = 0.02
@@ -150,28 +150,26 @@ def transfer(
     *,
     steps: Sequence[int],
     batch_size: Sequence[int] = (1, 1),
-    layers: Sequence[int] = (1, 1),
 ) -> dict[str, Any]:
     """Carries the settings of a tuned small run to a large one, as arguments for `recipe`.
 
     Each size is a pair: the small run's, then the large run's. The rate follows a power of each,
-    fitted on small language models. Width needs no change, and nor do the other settings, as long
-    as each model has its own layout from `infer_layout`.
+    fitted on small language models. Width and depth change nothing, as long as each model has its
+    own layout from `infer_layout`. The other settings stay as they are.
 
     Args:
       learning_rate: the small run's best peak rate. None is the recipe's default for its steps.
       steps: the numbers of updates.
       batch_size: in tokens or examples, counted alike for both.
-      layers: the depths.
 
     Example:
       >>> import optax_mup as mup
       >>> large = mup.transfer(0.04, steps=(500, 16_000), batch_size=(1024, 32_768))
       >>> print(large["steps"], f"{large['learning_rate']:.3f}")
-      16000 0.024
+      16000 0.014
       >>> tx = mup.recipe(**large)
     """
-    given = {"steps": steps, "batch_size": batch_size, "layers": layers}
+    given = {"steps": steps, "batch_size": batch_size}
     sizes = {name: _pair(name, pair) for name, pair in given.items()}
     rate = _default_rate(sizes["steps"][0]) if learning_rate is None else learning_rate
     _checks.positive("learning_rate", rate)

@@ -43,7 +43,6 @@ def predict() -> None:
         base,
         steps=(BASE.steps, LARGE.steps),
         batch_size=(BASE.batch, LARGE.batch),
-        layers=(BASE.layers, LARGE.layers),
     )["learning_rate"]
     rate = float(f"{rate:.2g}")
     cost = final_loss(LARGE, recipe, learning_rate=rate) - best_rate(LARGE, rate)[1]
