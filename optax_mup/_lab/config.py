@@ -229,7 +229,7 @@ class Config(pydantic.BaseModel):
     def _with_the_recipes_defaults(self) -> Self:
         if self.rule == "recipe":
             rate = mup.transfer(None, steps=(self.steps, self.steps))["learning_rate"]
-            own = _RECIPE | {"learning_rate": rate}
+            own = _RECIPE | {"learning_rate": float(f"{rate:g}")}
             # A longer warm-up shortens the fall.
             own["cooldown"] = (
                 1 - self.warmup if "warmup" in self.model_fields_set else own["cooldown"]
