@@ -70,6 +70,16 @@ def _add(total: Counts, part: dict[str, float], times: int = 1) -> None:
         total[key] += times * value
 
 
+def _unread(parts: list[_Instruction], read: list[int]) -> int:
+    """The bytes of a kernel's operands that it skips, because it takes only a slice of them."""
+    left, skipped = list(read), 0
+    for part in parts:
+        if part.operation == "dynamic-slice" and (whole := _bytes(part.operands[0])) in left:
+            left.remove(whole)
+            skipped += whole - _bytes(part.kind)
+    return skipped
+
+
 def count(text: str) -> Counts:
     """From `compiled.as_text()`."""
     computations = _parse(text)
@@ -99,6 +109,8 @@ def count(text: str) -> Counts:
         if instruction.operation == "fusion" and "dynamic" in instruction.name:
             # A slice touches only its own part. The smallest operands are its indices.
             moved = 2 * min([written, *(size for size in read if size > 64)])
+        else:
+            moved -= _unread(parts, read)
         busy = sum(found[precision] / peak for precision, peak in PEAK_FLOPS.items())
         _add(found, {"launches": 1, "bytes": moved})
         found["seconds"] = LAUNCH_SECONDS + max(busy, moved / MEMORY_BYTES)

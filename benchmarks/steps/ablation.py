@@ -16,7 +16,7 @@ from benchmarks.steps.tasks import Task
 from optax_mup._tables import table
 
 TASK = Task("shakespeare", 64, 2, 48, 400)
-SEEDS = (0,)
+SEEDS = (0, 1)
 RECIPE: dict[str, Any] = {
     "direction": "whitened",
     **{"radius": 4.0, "first_radius": 1.0, "rate": 1.0, "decay": 0.05, "clip": 1.0},
