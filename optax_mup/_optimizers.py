@@ -258,10 +258,11 @@ def fine_tune(
 
     Norms are measured at `init`, so call it on the checkpoint, and skip `mup.initialize`. A norm
     counts as at least 0.01 units. That of a head or of zeros counts as at least 1, so that new
-    layers can learn. The other arguments are those of `muon`.
+    layers can learn. A new head has much further to go than the rest, so give its rule an
+    `lr_multiplier` of some hundreds. The other arguments are those of `muon`.
 
     Args:
-      learning_rate: a step's norm as a share of the parameter's first norm. Try 0.002.
+      learning_rate: a step's norm as a share of the parameter's first norm. Try 0.001.
       growth: each parameter is clipped at this many times its first norm, or at 2 units if that is
         more. A rule's `radius` replaces both.
 

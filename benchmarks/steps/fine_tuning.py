@@ -27,9 +27,9 @@ from optax_mup._tables import table
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS, BATCH, TOKENS, CLASSES, CHOICES = 60, 24, 32, 8, 64
-RATES = {"optax.adamw": (1e-4, 2e-4, 4e-4), "mup.fine_tune": (0.001, 0.002, 0.004)}
-# Both optimizers step the new head this many times as fast as the rest.
-HEAD = 10
+RATES = {"optax.adamw": (5e-5, 1e-4, 2e-4, 4e-4), "mup.fine_tune": (0.0005, 0.001, 0.002)}
+# The new head's rate over the others'. At 1e-4 and at 0.001, both move its entries by 0.01.
+HEAD = {"optax.adamw": 100, "mup.fine_tune": 500}
 
 
 def _functions() -> Iterator[tuple[str, str]]:
@@ -89,7 +89,10 @@ class _Study:
 
     @functools.cached_property
     def layout(self) -> mup.Layout:
-        rules = {"head/kernel": {"lr_multiplier": HEAD}, "pooler/*": {"frozen": True}}
+        rules = {
+            "head/kernel": {"lr_multiplier": HEAD["mup.fine_tune"]},
+            "pooler/*": {"frozen": True},
+        }
         batch = (x[:BATCH] for x in self.data)
         return mup.infer_layout(self.new_loss, self.params, *batch, rules=rules, scales=False)
 
@@ -99,7 +102,7 @@ class _Study:
 
         if name == "mup.fine_tune":
             return mup.fine_tune(rate, layout=self.layout)
-        faster = optax.masked(optax.scale(HEAD), {"encoder": False, "head": True})
+        faster = optax.masked(optax.scale(HEAD[name]), {"encoder": False, "head": True})
         return optax.chain(optax.adamw(rate, weight_decay=0.01), faster)
 
     @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
@@ -127,7 +130,3 @@ def main() -> None:
             )
     cells = [[name, f"{rate:g}", *(f"{x:.3f}" for x in own)] for (name, rate), own in rows.items()]
     print(table(["optimizer", "rate", "new task", "old task"], cells))
-
-
-if __name__ == "__main__":
-    main()
