@@ -42,7 +42,7 @@ def test_every_rule_has_a_commented_config():
         (b"[model]\nwidth = 64", "need no [section]"),
         (b'steps = "ten"', "`steps` in c.toml is 'ten', but it should be a valid integer"),
         (b"radius = nan", "`radius` in c.toml is nan"),
-        (b'rule = "adam"', "should be 'sso', 'muon_sphere'"),
+        (b'rule = "adam"', "should be 'recipe', 'sso'"),
         (b"rule = sso", "not valid TOML"),
         ("steps = 5".encode("utf-16"), "Save it as UTF-8"),
         (b"width = 100", "multiple of `head_size`"),

@@ -218,7 +218,7 @@ def test_coord_check(parse, line, expected):
         ("train --steps x", "`--steps` is 'x', but it should be a valid integer"),
         ("train --steps=", "`--steps` is ''"),
         ("train --vocabulary None", "`--vocabulary` is 'None'"),
-        ("train --rule adam", "`--rule` is 'adam', but it should be 'sso', 'muon_sphere'"),
+        ("train --rule adam", "`--rule` is 'adam', but it should be 'recipe', 'sso'"),
         ("train --scan-layers c.toml", "`--scan-layers` is 'c.toml'"),
         ("train --radius nan", "`radius` is nan"),
         ("train --solver subspace --rule muon", "`solver` has no effect on the rule muon"),
