@@ -44,7 +44,7 @@ class Run(NamedTuple):
 
 def as_words(corpus: Corpus) -> Corpus:
     """The same text over a large vocabulary, most of whose rows are rarely seen."""
-    words = re.findall(rb"\w+|\s+|.", corpus.tokens.tobytes())
+    words = re.findall(rb"\w+|\s+|.", corpus.tokens[:].tobytes())
     common = collections.Counter(words).most_common(WORDS - 1)
     index = {word: i + 1 for i, (word, _) in enumerate(common)}
     return Corpus(np.array([index.get(word, 0) for word in words]), WORDS)

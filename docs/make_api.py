@@ -14,7 +14,7 @@ SECTIONS = {
     "Weights and state": "initialize reparametrize state_shardings",
     "Layouts": "infer_layout resolve describe ParamSpec Rule Layout Layout.to_json "
     "Layout.from_json",
-    "Checks": "coord_check check_chain norm_report diagnostics",
+    "Checks": "coord_check check_chain norm_report diagnostics scalar_diagnostics",
     "Arrays": "msign mclip",
 }
 

@@ -17,7 +17,7 @@ from optax_mup._tools.chain_check import check_chain
 from optax_mup._tools.coord.check import coord_check
 from optax_mup._tools.describe import describe
 from optax_mup._tools.initialize import initialize
-from optax_mup._tools.report import diagnostics, norm_report
+from optax_mup._tools.report import diagnostics, norm_report, scalar_diagnostics
 from optax_mup._tools.state_shardings import state_shardings
 
 __version__ = "0.2.0"
@@ -46,6 +46,7 @@ __all__ = [
     "renormalize",
     "reparametrize",
     "resolve",
+    "scalar_diagnostics",
     "scale_by_msign",
     "scale_by_whitened_msign",
     "spectral_post_clip",

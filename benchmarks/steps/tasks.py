@@ -53,7 +53,7 @@ def shakespeare() -> str:
 
 def _language(task: Task) -> Problem:
     found = text.load(shakespeare() if task.data == "shakespeare" else None, CONTEXT)
-    alphabet, tokens = np.unique(found.tokens, return_inverse=True)
+    alphabet, tokens = np.unique(found.tokens[:], return_inverse=True)
     corpus = Corpus(tokens, len(alphabet))
 
     def shifted(windows: np.ndarray) -> Batch:

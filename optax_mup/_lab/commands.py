@@ -36,11 +36,13 @@ class Command(pydantic.BaseModel):
     name: ClassVar[str]
     # Whether it takes one or more config files, instead of one or none.
     many_files: ClassVar[bool] = False
+    # Whether it takes a run folder, in place of config files and the config's flags.
+    reads_a_run: ClassVar[bool] = False
 
     @classmethod
     def file_keys(cls) -> list[str]:
         """The keys that its TOML files may hold."""
-        return [*Config.model_fields]
+        return [] if cls.reads_a_run else [*Config.model_fields]
 
 
 class Train(Command):
@@ -51,6 +53,33 @@ class Train(Command):
     resume: str | None = Field(
         default=None,
         description="go on with the run in FOLDER; without one, with any that is in --out",
+    )
+    dry_run: bool = Field(
+        default=False, description="print the parameters, memory and FLOPs, and allocate nothing"
+    )
+    devices: int | None = Field(
+        default=None, ge=1, le=1024, description="for --dry-run to plan for, in place of those here"
+    )
+
+
+class Sample(Command):
+    """Continue a prompt with a run's latest checkpoint."""
+
+    name = "sample"
+    reads_a_run = True
+
+    prompt: str = Field(
+        default="", description="text, or token numbers for a run on tokens with no --tokenizer"
+    )
+    length: int = Field(default=200, ge=1, le=10**5, description="tokens to add")
+    temperature: float = Field(
+        default=0.8, ge=0, description="divides the logits; 0 takes the likeliest token"
+    )
+    seed: int = Field(default=0, ge=0, lt=2**31, description="of the draws")
+    tokenizer: str | None = Field(
+        default=None,
+        min_length=1,
+        description="of a run on tokens: a tokenizer.json, or a Hugging Face model's name",
     )
 
 
@@ -135,5 +164,5 @@ class CoordCheck(Grid):
 
 
 COMMANDS: dict[str, type[Command]] = {
-    command.name: command for command in (Train, Sweep, Compare, CoordCheck)
+    command.name: command for command in (Train, Sample, Sweep, Compare, CoordCheck)
 }

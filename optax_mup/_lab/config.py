@@ -41,10 +41,11 @@ LAUNCH_KEYS = ("out", "coordinator", "processes", "process_id")
 CHANGEABLE_KEYS = (
     *LAUNCH_KEYS,
     *("distributed", "mesh_data", "mesh_fsdp", "mesh_tensor"),
-    *("accumulation_steps", "checkpoint_every", "log_every"),
+    *("accumulation_steps", "remat", "fused_attention", "checkpoint_every", "log_every"),
 )
 SOURCE_KEYS = ("data", "tokens")
 ACTIVE_EXPERTS = 2
+BYTES, MAX_VOCABULARY = 256, 2**21
 # A file in every `out` folder, which holds the name of the command that writes there.
 OWNER_FILE = ".claimed"
 
@@ -69,19 +70,23 @@ class Config(pydantic.BaseModel):
     data: str | None = Field(
         default=None,
         min_length=1,
-        description="a text file or folder; without it, Python's own source",
+        description="a file, folder or pattern of text, .gz or .jsonl; without it, Python's source",
     )
     tokens: str | None = Field(
         default=None,
         min_length=1,
-        description="in place of data: a .bin file of uint16 tokens, or a folder with train.bin "
-        "and val.bin",
+        description="in place of data: a file, folder or pattern of .bin or .npy token shards",
     )
     vocabulary: int | None = Field(
-        default=None, ge=2, le=2**16, description="of tokens; without it, the largest token plus 1"
+        default=None,
+        ge=2,
+        le=MAX_VOCABULARY,
+        description="of the model; without it, the largest token plus 1, or 256 for text",
     )
     out: str | None = Field(
-        default=None, min_length=1, description="the run folder; without it, a new one under runs/"
+        default=None,
+        min_length=1,
+        description="the run folder, or gs://BUCKET/FOLDER; without it, a new one under runs/",
     )
     steps: int = Field(default=600, ge=1, le=10**9, description="training steps")
     seed: int = Field(
@@ -92,11 +97,14 @@ class Config(pydantic.BaseModel):
         default=1, ge=1, description="parts in which a batch is computed, to save memory"
     )
     context: int = Field(default=64, ge=1, description="tokens in a sequence")
+    sampling: Literal["random", "epochs"] = Field(
+        default="random", description="of sequences, of which epochs repeats none before the rest"
+    )
     log_every: int = Field(
         default=20, ge=1, description="steps between two records of loss and norms"
     )
     checkpoint_every: int = Field(
-        default=200, ge=0, description="steps between two checkpoints; 0 for none"
+        default=200, ge=0, description="steps between two checkpoints; 0 for one only on SIGTERM"
     )
 
     width: int = Field(default=128, ge=2, description="features of the residual stream")
@@ -108,6 +116,13 @@ class Config(pydantic.BaseModel):
         default=0, ge=0, description="in place of each MLP, of which a token uses two; 0 for none"
     )
     scan_layers: bool = Field(default=False, description="stack the blocks, and compile only one")
+    remat: bool = Field(
+        default=False, description="compute each block again in the backward pass, to save memory"
+    )
+    fused_attention: bool = Field(
+        default=True,
+        description="use cuDNN's attention where it fits: in bfloat16, on a recent GPU",
+    )
     compute_dtype: Literal["float32", "bfloat16"] = Field(
         default="float32", description="of the model's products; the weights stay in float32"
     )
@@ -276,8 +291,11 @@ class Config(pydantic.BaseModel):
             )
         if self.data is not None and self.tokens is not None:
             raise UserError("`data` and `tokens` both name the corpus. Remove one.")
-        if self.vocabulary is not None and self.tokens is None:
-            raise UserError("`vocabulary` needs `tokens`, since text is read as bytes. Remove it.")
+        if self.tokens is None and (self.vocabulary or BYTES) < BYTES:
+            raise UserError(
+                f"`vocabulary` is {self.vocabulary}, but text is read as bytes, of which there are "
+                f"{BYTES}. Remove it, or give `tokens`."
+            )
         if self.warmup + self.cooldown > 1:
             raise UserError("`warmup` and `cooldown` add up to more than 1. Lower one of them.")
         radius = min(self.radius, self.final_radius or self.radius)

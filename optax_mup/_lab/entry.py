@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from optax_mup._lab.errors import UserError
 
 _TRAIN_EXTRA = ("flax", "pydantic", "tomli_w", "rich", "matplotlib", "orbax", "filelock", "tyro")
+_TRAIN_EXTRA += ("etils", "psutil", "tensorboardX")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cli.run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         print(f"optax-mup: {error}", file=sys.stderr)
-        return 1
+        return error.exit_status
     except KeyboardInterrupt:
         print("optax-mup: interrupted.", file=sys.stderr)
         return 130

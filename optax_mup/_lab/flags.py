@@ -16,9 +16,9 @@ import pydantic
 import tyro
 from pydantic.fields import FieldInfo
 
-from optax_mup._lab import settings
+from optax_mup._lab import settings, storage
 from optax_mup._lab.commands import COMMANDS, Command, Grid
-from optax_mup._lab.config import Config
+from optax_mup._lab.config import SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
 
 _PROGRAM = "optax-mup"
@@ -76,7 +76,7 @@ class _Flag(NamedTuple):
 
 def _flags_of(command: type[Command]) -> list[_Flag]:
     varied = command.varied() if issubclass(command, Grid) else {}
-    fields = command.model_fields | Config.model_fields
+    fields = command.model_fields | ({} if command.reads_a_run else Config.model_fields)
     kinds = {key: fields[single].annotation for key, single in varied.items()}
     kinds |= {"layer_multipliers": float}
     return [
@@ -100,12 +100,14 @@ def _argument(
 
 
 def _option(flag: _Flag) -> Any:
-    hint = "" if flag.field.default is None else f"(default: {flag.field.default})"
+    hint = "" if flag.field.default in (None, "") else f"(default: {flag.field.default})"
     return _argument(1, flag.metavar, lambda texts: flag.convert(*texts), flag.help, hint)
 
 
 def _subcommand(command: type[Command]) -> Any:
-    if command.many_files:
+    if command.reads_a_run:
+        files = _argument("*", "RUN", list, "a run folder", "")
+    elif command.many_files:
         files = _argument(
             "*", "CONFIG ...", list, "one or more TOML files; flags override them", ""
         )
@@ -152,6 +154,8 @@ def _attach_values(command: type[Command], words: Sequence[str]) -> list[str]:
         if flag := flags.get(word.replace("_", "-")):
             values = []
             while left and is_value(left[0]) and (flag.is_list or not values):
+                if flag.kind is bool and left[0].endswith(".toml"):
+                    break
                 values.append(left.pop(0))
             if not values and flag.bare is None:
                 raise _usage_error(f"`{flag.name}` needs a value", command)
@@ -174,10 +178,21 @@ def parse(words: Sequence[str]) -> Parsed:
         raise _usage_error(f"{cause}. Start with one of {', '.join(COMMANDS)}")
     flags, unknown = _run_tyro([command.name, *_attach_values(command, words[1:])])
     files = flags.pop("files", [])
+    for key in SOURCE_KEYS:
+        # The shell turns an unquoted pattern into several words, and the flag gets only the first.
+        if (suffix := Path(flags.get(key, "")).suffix) not in ("", ".toml") and (
+            more := [name for name in files if name.endswith(suffix)]
+        ):
+            raise UserError(
+                f"`--{key}` takes one path, but {more[0]} follows it. Give the folder, or put the "
+                "pattern in quotes."
+            )
     if unknown := unknown or ([] if command.many_files else files[1:]):
         name = unknown[0].partition("=")[0]
         hint = settings.suggest(name.lstrip("-"), [flag.key for flag in _flags_of(command)])
         raise UserError(f"unknown argument {name!r}. {hint}")
     if command.many_files and not files:
         raise _usage_error(f"`{command.name}` needs one or more config files", command)
-    return Parsed(command, [Path(file) for file in files], flags)
+    if command.reads_a_run and not files:
+        raise _usage_error(f"`{command.name}` needs a run folder", command)
+    return Parsed(command, [storage.locate(file) for file in files], flags)

@@ -1,6 +1,7 @@
 """Reads settings from TOML files, and says what is wrong with them."""
 
 import difflib
+import io
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import pydantic
 
+from optax_mup._lab import storage
 from optax_mup._lab.commands import COMMANDS, Train
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
@@ -27,12 +29,12 @@ def wrong_value(name: str, error: pydantic.ValidationError) -> UserError:
 
 
 def read(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    with storage.explained("read the config", path, "Check the path."):
+        content = path.read_bytes()
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
-    except OSError as error:
-        raise UserError(
-            f"cannot read the config {path}: {error.strerror}. Check the path."
-        ) from None
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read())
     except UnicodeDecodeError:
         raise UserError(f"the config {path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

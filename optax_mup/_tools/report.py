@@ -60,6 +60,32 @@ def diagnostics(opt_state: Any) -> dict[str, Diagnostics]:
     return {path: entry for _, path, entry in _constraints(opt_state)}
 
 
+def scalar_diagnostics(opt_state: Any) -> dict[str, Array]:
+    """The `diagnostics` as a flat dict of float32 scalars, for any logger. It works under `jit`.
+
+    `ratio/PATH` is each constrained parameter's norm over its bound, and `worst_ratio` the largest
+    of those. On a sphere there are also `multiplier/PATH` and `residual/PATH`, as magnitudes. Each
+    is the largest over a parameter's slices and pieces. With no constraint the dict is empty.
+
+    The norms are the solvers' own estimates, so they cost nothing. `norm_report` measures afresh.
+
+    Example:
+      >>> import jax, optax_mup as mup
+      >>> state = mup.sso(0.05).init({"w": 2 * jax.numpy.eye(8)})
+      >>> scalars = jax.jit(mup.scalar_diagnostics)(state)
+      >>> {name: round(float(x), 2) for name, x in scalars.items()}
+      {'multiplier/w': 0.0, 'ratio/w': 1.0, 'residual/w': 0.0, 'worst_ratio': 1.0}
+    """
+    scalars = {}
+    for path, entry in diagnostics(opt_state).items():
+        own = {"multiplier": entry.multiplier, "residual": entry.residual}
+        for name, x in {"ratio": entry.norm / entry.bound, **own}.items():
+            if x is not None:
+                scalars[f"{name}/{path}"] = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
+    ratios = [x for name, x in scalars.items() if name.startswith("ratio/")]
+    return scalars | ({"worst_ratio": jnp.max(jnp.stack(ratios))} if ratios else {})
+
+
 class Row(NamedTuple):
     """One parameter's freshly measured norm, with one number for each slice and piece."""
 

@@ -1,74 +1,164 @@
 """Reads text as a corpus of bytes."""
 
-import os
+import bz2
+import functools
+import gzip
+import itertools
+import json
+import lzma
 import sysconfig
+import tempfile
+import threading
+import weakref
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
-from optax_mup._lab.config import OWNER_FILE
+from optax_mup._lab import storage
+from optax_mup._lab.config import BYTES
+from optax_mup._lab.data import files, shards
 from optax_mup._lab.data.corpus import HELD_OUT_PARTS, Corpus
 from optax_mup._lab.errors import UserError
 
 MAX_BYTES = 2**31
+_IN_MEMORY, _CHUNK = 2**25, 2**20
+_COMPRESSED = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+# What to do with files that are not text, by suffix.
+_WAYS = {
+    **dict.fromkeys(shards.SUFFIXES, "Give token files to `--tokens`"),
+    **dict.fromkeys((".zst", ".zip", ".tar", ".tgz", ".7z"), "Unpack the {} file first"),
+    **dict.fromkeys((".parquet", ".arrow"), 'Export the {} file as .jsonl with a "text" field'),
+}
 
 
-def _visible_files(folder: Path) -> list[Path]:
-    files = []
-    for parent, folders, names in os.walk(folder):
-        # Skip run folders. Otherwise a run's own files would change its text, and it could not
-        # resume.
-        folders[:] = [
-            name
-            for name in folders
-            if name[0] != "." and not Path(parent, name, OWNER_FILE).exists()
-        ]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(filter(Path.is_file, files))
+class _Spool:
+    """The corpus's bytes, which move to a nameless temporary file once they are many."""
+
+    def __init__(self, source: Path) -> None:
+        self._source, self._size, self._lock = source, 0, threading.Lock()
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self._size)
+        with self._lock:
+            self._file.seek(start)
+            return np.frombuffer(self._file.read(stop - start), np.uint8)
+
+    def add(self, texts: Iterator[str]) -> None:
+        """Adds nothing if `texts` raises."""
+        self._file.seek(self._size)
+        remedy = "Make room there, or set TMPDIR."
+        for text in texts:
+            with storage.explained("copy the text to", Path(tempfile.gettempdir()), remedy):
+                # JSON can spell half of a surrogate pair, which UTF-8 cannot.
+                self._file.write(text.encode(errors="replace"))
+                self._file.flush()
+            _require_small(self._source, self._file.tell())
+        self._size = self._file.tell()
 
 
-def _text(file: Path) -> str | None:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else text
-
-
-def _read(source: Path, files: list[Path]) -> dict[Path, str | None]:
-    try:
-        if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
-            raise UserError(
-                f"the data {source} is {size / 2**30:.1f} GiB, and the limit is "
-                f"{MAX_BYTES // 2**30} GiB. Give `--data` a part of it."
-            )
-        return {file: _text(file) for file in files}
-    except OSError as error:
+def _require_small(source: Path, size: int) -> None:
+    if size > MAX_BYTES:
         raise UserError(
-            f"cannot read the data {error.filename}: {error.strerror}. Give `--data` a text file "
-            "or a folder of them."
-        ) from None
+            f"the data {source} is {size / 2**30:.1f} GiB or more, and the limit is "
+            f"{MAX_BYTES // 2**30} GiB. Give `--data` a part of it, or its tokens to `--tokens`."
+        )
 
 
-def load(data: str | None, context: int) -> Corpus:
-    """A file, the files under a folder, or the top-level modules of the standard library."""
+def _document(line: str) -> str | None:
+    try:
+        text = json.loads(line)["text"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return text if isinstance(text, str) else None
+
+
+def _documents(file: Path, lines: Iterator[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if (text := _document(line)) is not None:
+            yield f"{text}\n"
+        elif line.strip():
+            raise UserError(
+                f'line {number} of {file} is not a JSON object with a "text" string, as the first '
+                "is. Mend or remove it."
+            )
+
+
+def _plain(stream: IO[str]) -> Iterator[str]:
+    for text in iter(functools.partial(stream.read, _CHUNK), ""):
+        if "\0" in text:
+            raise UnicodeError
+        yield text
+
+
+def _texts(file: Path, formats: bool, without_field: list[Path]) -> Iterator[str]:
+    """A file's text in pieces. It raises `UnicodeError` if the file is not UTF-8 text."""
+    unpack: Any = formats and _COMPRESSED.get(file.suffix.lower())
+    suffix = (file.with_suffix("") if unpack else file).suffix.lower()
+    with (unpack or open)(file, "rt", encoding="utf-8-sig") as stream:
+        if formats and suffix in _JSON_LINES:
+            first = next(itertools.dropwhile(str.isspace, stream), "")
+            stream.seek(0)
+            if _document(first) is not None:
+                yield from _documents(file, stream)
+                return
+            without_field.append(file)
+        yield from _plain(stream)
+
+
+def _nothing_in(source: Path, skipped: list[Path]) -> UserError:
+    if files.is_pattern(source) and not skipped:
+        return UserError(f"the data {source} matches no text. Check the pattern.")
+    if not skipped:
+        return UserError(f"the data {source} is empty. Add text to it, or give `--data` another.")
+    suffixes = (suffix.lower() for file in skipped for suffix in reversed(file.suffixes))
+    way = next((_WAYS[s].format(s) for s in suffixes if s in _WAYS), "Save it as UTF-8")
+    return UserError(f"the data {source} holds no UTF-8 text. {way}.")
+
+
+def load(data: str | None, context: int, formats: bool = True) -> Corpus:
+    """A file, the files of a folder or pattern, or the top-level modules of the standard library.
+
+    Without `formats`, no file is unpacked or parsed, and no link to a folder is followed.
+    """
     if data is None:
         source = Path(sysconfig.get_path("stdlib"))
-        files = sorted(source.glob("*.py"))
+        found = files.Found(sorted(source.glob("*.py")), [])
     else:
-        source = Path(data).expanduser()
-        files = _visible_files(source) if source.is_dir() else [source]
-    texts = _read(source, files)
-    skipped = tuple(file for file, text in texts.items() if text is None)
-    tokens = np.frombuffer("".join(filter(None, texts.values())).encode(), np.uint8)
-    if not tokens.size:
-        cause = "holds no UTF-8 text. Save it as UTF-8" if skipped else "is empty. Add text to it"
-        binary = any(file.suffix == ".bin" for file in skipped)
-        other = "token files to `--tokens`" if binary else "`--data` another file"
-        raise UserError(f"the data {source} {cause}, or give {other}.")
-    if tokens.size < (least := HELD_OUT_PARTS * (context + 1)):
+        source = storage.on_disk(data, "data")
+        found = files.find(source, follow_links=formats)
+    tokens, skipped, without_field, file = _Spool(source), [], [], source
+    try:
+        _require_small(source, sum(file.stat().st_size for file in found.files))
+        for file in found.files:
+            try:
+                tokens.add(_texts(file, formats, without_field))
+            except UnicodeError:
+                skipped.append(file)
+    # The last three come from an archive that is damaged.
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(
-            f"the data {source} is too short: it has {tokens.size} bytes, and a `context` of "
+            f"cannot read the data {getattr(error, 'filename', None) or file}: "
+            f"{storage.reason(error)}. Give `--data` a whole text file, or a folder of them."
+        ) from None
+    if not len(tokens):
+        raise _nothing_in(source, skipped)
+    if len(tokens) < (least := HELD_OUT_PARTS * (context + 1)):
+        raise UserError(
+            f"the data {source} is too short: it has {len(tokens)} bytes, and a `context` of "
             f"{context} needs {least}, since a tenth is held out. Add text, or lower `context`."
         )
-    return Corpus(tokens, 256, skipped=skipped)
+    notices = (
+        *files.notice("Files skipped as not UTF-8 text", skipped),
+        *files.notice("Links and folders skipped as unreadable", found.unreadable),
+        *files.notice('JSON files read as plain text, with no "text" field', without_field),
+    )
+    return Corpus(tokens, BYTES, notices=notices)

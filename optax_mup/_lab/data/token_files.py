@@ -1,44 +1,98 @@
-"""Maps files of raw uint16 tokens, as nanoGPT writes them, as a corpus."""
+"""Sorts token files into those for training and for validation, as a corpus."""
 
+import os
+import re
+import zlib
 from pathlib import Path
 
-import numpy as np
-
+from optax_mup._lab import storage
+from optax_mup._lab.config import MAX_VOCABULARY
+from optax_mup._lab.data import files, shards
 from optax_mup._lab.data.corpus import HELD_OUT_PARTS, Corpus
+from optax_mup._lab.data.shards import Shards
 from optax_mup._lab.errors import UserError
 
-_WANTED = "Give `--tokens` a .bin file of uint16 tokens, or a folder with train.bin and val.bin."
-_SAMPLE = 2**16
+# The files may be far larger than memory. The checksum reads this many tokens of each part, and a
+# few of each further file.
+_SUMMED, _SUMMED_OF_EACH = 2**22, 2**8
+_CHUNK = 2**22
+_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "validation"), "val")
 
 
-def _map(file: Path, least: int) -> np.ndarray:
-    try:
-        size = file.stat().st_size
-        if file.suffix.lower() != ".bin" or size % 2:
-            raise UserError(f"{file} is no token file. {_WANTED} Text goes to `--data`.")
-        if size // 2 < least:
+def _split_of(name: str) -> str:
+    """By the last word that names one, as in `fineweb_val_000000.bin` or `val/0.npy`."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), "")
+
+
+def _token_files(source: Path) -> list[Path]:
+    found = files.find(source)
+    # A broken link to a shard is kept, so that reading it says what is wrong.
+    return [
+        f for f in sorted(found.files + found.unreadable) if f.suffix.lower() in shards.SUFFIXES
+    ]
+
+
+def _beside(pattern: Path) -> list[Path]:
+    """The validation files that go with a pattern such as `fineweb_train_*.bin`."""
+    before, word, after = str(pattern).rpartition("train")
+    others = (Path(before + name + after) for name, split in _SPLITS.items() if split == "val")
+    return [f for other in others for f in _token_files(other) if f.exists()] if word else []
+
+
+def _sorted_out(source: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    """The files for training, for validation, and for neither."""
+    pattern = files.is_pattern(source)
+    if not (pattern or os.path.isdir(source)):
+        return [source], [], []
+    found = _token_files(source)
+    if not found:
+        raise UserError(f"{source} has no .bin or .npy file. {shards.WANTED}")
+    train, held = [source / "train.bin"], [source / "val.bin"]
+    if not {*train, *held} <= {*found}:
+        # Names count from the folder that the user gave, which may itself be called `test`.
+        root = os.path.commonpath([file.parent for file in found]) if pattern else source
+        splits = {file: _split_of(str(file.relative_to(root))) for file in found}
+        name = "train" if "train" in splits.values() else ""
+        train, held = ([f for f in found if splits[f] == own] for own in (name, "val"))
+    if not train:
+        raise UserError(f"{source} has only validation or test files. Add those for training.")
+    used = {*train, *held}
+    held = held or (_beside(source) if pattern else [])
+    return train, held, [file for file in found if file not in used]
+
+
+def _largest(tokens: Shards) -> int:
+    return max(int(tokens[at : at + _CHUNK].max()) for at in range(0, len(tokens), _CHUNK))
+
+
+def load(tokens: str, vocabulary: int | None, context: int, headers: bool = True) -> Corpus:
+    source = storage.on_disk(tokens, "tokens")
+    train, held, unused = _sorted_out(source)
+    parts = [Shards([shards.describe(f, headers) for f in own]) for own in (train, held) if own]
+    least, first, salt = (context + 1) * (1 if held else HELD_OUT_PARTS), parts[0].shards[0], 0
+    for part in parts:
+        if len(part) < least:
             raise UserError(
-                f"{file} is too short: it has {size // 2} tokens, and this `context` needs "
-                f"{least}. Add tokens, or lower `context`."
+                f"{source if part.shards[1:] else part.shards[0].file} is too short: it has "
+                f"{len(part)} tokens, and this `context` needs {least}. Add tokens, or lower "
+                "`context`."
             )
-        tokens = np.memmap(file, "<u2", mode="r")
-    except OSError as error:
-        raise UserError(f"cannot read the tokens {file}: {error.strerror}. {_WANTED}") from None
-    # Wider tokens read as pairs, whose upper half is 0, or at most 3 in the largest vocabularies.
-    lower, upper = (int(tokens[start:_SAMPLE:2].max()) for start in (0, 1))
-    if upper * 2**14 < lower:
+        for shard, start in zip(part.shards[1:], part.starts[1:], strict=False):
+            if shard.size:
+                salt = zlib.crc32(part[start : start + _SUMMED_OF_EACH].data, salt)
+    if other := next((s for p in parts for s in p.shards if s.size and s.dtype != first.dtype), 0):
         raise UserError(
-            f"{file} seems to hold tokens of 32 or 64 bits. Save them as uint16, which holds a "
-            "vocabulary of up to 65,536."
+            f"{first.file} holds {first.dtype.name} and {other.file} holds {other.dtype.name}. "
+            "Name the files of one tokenizer, saved in one type."
         )
-    return tokens
-
-
-def load(tokens: str, vocabulary: int | None, context: int) -> Corpus:
-    source = Path(tokens).expanduser()
-    if source.is_dir():
-        parts = [_map(source / name, context + 1) for name in ("train.bin", "val.bin")]
-    else:
-        parts = [_map(source, HELD_OUT_PARTS * (context + 1))]
-    vocabulary = vocabulary or max(1, *(int(part.max()) for part in parts)) + 1
-    return Corpus(parts[0], vocabulary, parts[1] if len(parts) > 1 else None)
+    vocabulary = vocabulary or max(1, *map(_largest, parts)) + 1
+    if vocabulary > MAX_VOCABULARY:
+        raise UserError(
+            f"{source} holds {vocabulary - 1:,}, and the limit for a token is "
+            f"{MAX_VOCABULARY - 1:,}. Check that it holds tokens, with no negative padding."
+        )
+    validation = f"{len(held)} for validation" if held else "whose last tenth is for validation"
+    notices = (f"Files of {first.dtype.name} tokens: {len(train)} for training, {validation}",)
+    notices += files.notice("Files left out as neither training nor validation", unused)
+    return Corpus(parts[0], vocabulary, parts[1] if held else None, notices, _SUMMED, salt)

@@ -12,8 +12,9 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments.experiment import Experiment
 from optax_mup._lab.experiments.plan import Variant
-from optax_mup._lab.train import folder, learner, rules
+from optax_mup._lab.train import folder, learner, rules, sizes
 from optax_mup._lab.train.log import FolderLog
+from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._lab.train.resume import require_unchanged
 
 _STEPS = 5
@@ -37,9 +38,8 @@ class _SavedMeasurements(dict[int, Any]):
     def __setitem__(self, width: int, layers: Any) -> None:
         super().__setitem__(width, layers)
         config = self._configs[width].model_copy(update={"out": str(self._path(width))})
-        run = FolderLog(config, self._checksum, resume=True)
-        run.report(status="finished", layers=layers)
-        run.close()
+        with FolderLog(config, self._checksum, resume=True) as run:
+            run.report(status="finished", layers=layers)
         self._experiment.count(f"width {width}: measured")
 
 
@@ -55,14 +55,18 @@ def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
     flat |= dict.fromkeys({"initial_momentum", "final_momentum"} & variant.config.model_fields_set)
     configs = {w: variant.at(width=w, steps=steps, **flat) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]
-    corpus = experiment.corpus(config)
+    corpus, widest = experiment.corpus(config, out / f"width={widths[0]}"), configs[widths[-1]]
+    one_device = make_mesh(Config())
+    sizes.require_room(sizes.least_bytes(widest, corpus.vocabulary, one_device), one_device)
     measured = _SavedMeasurements(experiment, configs, corpus.checksum)
 
     def build(width: int) -> Any:
-        return nnx.merge(*learner.new_model(configs[width], corpus.vocabulary))
+        # The check reads each module's output, which `remat` and a chunked loss would hide.
+        whole = configs[width].model_copy(update={"remat": False})
+        return nnx.merge(*learner.new_model(whole, corpus.vocabulary))
 
     def loss(model: Any, tokens: jax.Array) -> jax.Array:
-        return learner.loss_and_signals(rules.seen(config, model), tokens)[0]
+        return learner.loss_and_signals(rules.seen(config, model), tokens, may_chunk=False)[0]
 
     batches = [corpus.batch(config.seed, i, config.part_size, config.context) for i in range(steps)]
     with experiment.running(CoordCheck.name, len(widths)):

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from optax_mup._lab import terminal
+from optax_mup._lab import storage, terminal
 from optax_mup._lab.config import Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import Diverged
 from optax_mup._lab.experiments.plan import Variant
-from optax_mup._lab.train import folder, loop, placement
+from optax_mup._lab.train import folder, loop, plots, sizes, stopping
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.log import FolderLog
+from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._lab.train.resume import require_unchanged
 
 _ENDED = ("finished", "diverged")
@@ -34,11 +35,13 @@ class Experiment:
         self.bars = terminal.bars(self.console)
         self._runs = self.bars.add_task("runs", total=0)
         self._corpora: dict[Any, Corpus] = {}
+        self._requests = stopping.Requests()
 
-    def corpus(self, config: Config) -> Corpus:
+    def corpus(self, config: Config, run: Path) -> Corpus:
+        """Of the run in `run`, and of all later ones with the same source."""
         key = (config.data, config.tokens, config.vocabulary, config.context)
         if key not in self._corpora:
-            self._corpora[key] = load_corpus(config)
+            self._corpora[key] = load_corpus(config, folder.read_run(run).get("checksum"))
         return self._corpora[key]
 
     def _place(self, variant: Variant[Any], changes: dict[str, Any]) -> tuple[Path, Config]:
@@ -48,15 +51,16 @@ class Experiment:
     def check(self, variant: Variant[Any], **changes: Any) -> None:
         """Refuses now what would otherwise fail after hours of other runs."""
         path, config = self._place(variant, changes)
-        placement.make_mesh(config)
-        require_unchanged(path, config, self.corpus(config).checksum)
+        mesh, corpus = make_mesh(config), self.corpus(config, path)
+        sizes.require_room(sizes.least_bytes(config, corpus.vocabulary, mesh), mesh)
+        require_unchanged(path, config, corpus.checksum)
 
     @contextlib.contextmanager
     def running(self, command: str, runs: int) -> Iterator[None]:
         _, lock = folder.claim(Config(out=str(self.path)), resume=True, command=command)
         self.bars.update(self._runs, total=runs)
         try:
-            with self.bars:
+            with stopping.watched() as self._requests, self.bars:
                 yield
         finally:
             lock.release()
@@ -64,21 +68,23 @@ class Experiment:
     def count(self, line: str) -> None:
         self.console.print(line)
         self.bars.advance(self._runs)
+        self._requests.stop_between_runs()
 
-    def _train(self, config: Config) -> None:
-        corpus = self.corpus(config)
+    def _train(self, path: Path, config: Config) -> None:
+        corpus = self.corpus(config, path)
         task = self.bars.add_task("steps", total=config.steps)
-        log = FolderLog(config, corpus.checksum, resume=True)
-        with contextlib.suppress(Diverged):
-            mesh = placement.make_mesh(config)
-            loop.run(config, corpus, mesh, log, lambda i, _: self.bars.update(task, completed=i))
+        user = loop.User(
+            self._requests, self.console.print, lambda i, _: self.bars.update(task, completed=i)
+        )
+        with contextlib.suppress(Diverged), FolderLog(config, corpus.checksum, resume=True) as log:
+            loop.run(config, corpus, make_mesh(config), log, user)
         self.bars.remove_task(task)
 
     def run(self, variant: Variant[Any], **changes: Any) -> Result:
         path, config = self._place(variant, changes)
         skipped = folder.read_run(path).get("status") in _ENDED
         if not skipped:
-            self._train(config)
+            self._train(path, config)
         loss = folder.read_run(path).get("validation_loss", math.inf)
         where = ", ".join(f"{key} {value}" for key, value in changes.items())
         ended = "diverged" if loss == math.inf else f"validation loss {loss:.4f}"
@@ -86,8 +92,8 @@ class Experiment:
         return Result(loss, folder.read_records(path))
 
     def publish(self, text: str, results: Any, figure: Figure) -> None:
-        folder.write(self.path / "table.txt", f"{text}\n")
+        storage.write(self.path / "table.txt", f"{text}\n")
         content = {"format": folder.FORMAT, "results": results}
-        folder.write(self.path / "results.json", folder.to_json(content, indent=2))
-        figure.savefig(self.path / "plot.png", dpi=110)
+        storage.write(self.path / "results.json", folder.to_json(content, indent=2))
+        plots.save(figure, self.path / "plot.png")
         self.console.print(f"\n{text}\n\ntable, plot and runs are in {self.path}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from optax_mup._lab import settings
+from optax_mup._lab import settings, storage
 from optax_mup._lab.commands import Grid
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
@@ -77,7 +77,7 @@ def load(command: type[_G], paths: Sequence[Path], flags: Mapping[str, Any]) -> 
             # This is a training config, whose `out` is for its training run.
             values.pop("out", None)
         # A run folder's config is better known by the folder's name.
-        stem = path and (path.absolute().parent.name if path.stem == "config" else path.stem)
+        stem = path and (Path(path).absolute().parent.name if path.stem == "config" else path.stem)
         tables = values.pop("variants", {stem or flags.get("rule", Config().rule): {}})
         if not (isinstance(tables, dict) and {*map(type, tables.values())} == {dict}):
             raise UserError(f"`variants` in {path} must be sections, each as [variants.NAME].")
@@ -110,4 +110,4 @@ def folder_of(paths: Sequence[Path], variants: Sequence[Variant[Any]]) -> Path:
     first = variants[0]
     name = paths[0].stem if len(paths) == 1 else "+".join(sorted(v.slug for v in variants))
     name = first.slug if name == "config" else name[:100]
-    return Path(first.config.out or Path("runs", f"{first.grid.name}-{name}")).expanduser()
+    return storage.locate(first.config.out or f"runs/{first.grid.name}-{name}")

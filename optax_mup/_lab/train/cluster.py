@@ -1,6 +1,7 @@
 """Joins the processes of a run, and makes them start or stop together."""
 
 import contextlib
+import os
 import time
 import uuid
 import zlib
@@ -12,6 +13,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from numpy.typing import ArrayLike
 
+from optax_mup._lab import storage
 from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import UserError
@@ -39,6 +41,20 @@ def join(config: Config) -> None:
             ) from None
 
 
+def idle_gpus() -> str | None:
+    """A notice if Slurm gave a node more GPUs than tasks, since JAX gives each task only one."""
+    names = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_NUM_NODES")
+    per_node, nodes = (
+        int(text) if text.isdecimal() else 0 for text in (os.getenv(n, "") for n in names)
+    )
+    if jax.distributed.is_initialized() and per_node * nodes > jax.device_count():
+        return (
+            f"Only {jax.device_count()} of the job's {per_node * nodes} GPUs are in use, since JAX "
+            f"gives each Slurm task one. Start it with --ntasks-per-node={per_node}."
+        )
+    return None
+
+
 def leads() -> bool:
     """Whether this is the one process that prints and writes."""
     return jax.process_index() == 0
@@ -49,22 +65,30 @@ def _from_each(numbers: ArrayLike) -> np.ndarray:
     return process_allgather(own, tiled=True) if jax.process_count() > 1 else own
 
 
+def first_of(own: bool) -> int | None:
+    """The first process for which `own` is true, if any."""
+    each = _from_each(own)
+    return int(each.argmax()) if each.any() else None
+
+
 def from_leader(text: str) -> str:
-    length = _from_each(len(text))[0]
+    if not (length := _from_each(len(text))[0]):
+        return ""
     return "".join(map(chr, _from_each([*map(ord, text.ljust(length)[:length])])[0]))
 
 
 def all_see(folder: Path) -> bool:
     """Whether the leader's folder is on a shared disk, and not just one of the same name."""
-    if jax.process_count() == 1:
+    if jax.process_count() == 1 or storage.in_bucket(folder):
         return True
     sign = folder / f".{uuid.uuid4().hex}"
-    if leads():
-        sign.touch()
+    with together(), storage.writing(folder):
+        if leads():
+            sign.touch()
     sign, deadline = folder / from_leader(sign.name), time.monotonic() + _DISK_SECONDS
-    while not sign.exists() and time.monotonic() < deadline:
+    while not os.path.exists(sign) and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = bool(_from_each(sign.exists()).all())
+    seen = bool(_from_each(os.path.exists(sign)).all())
     if leads():
         sign.unlink()
     return seen
@@ -76,14 +100,14 @@ def together() -> Iterator[None]:
     try:
         yield
     except UserError:
-        _from_each(1)
+        first_of(True)
         raise
-    if (failed := _from_each(0)).any():
-        raise UserError(f"process {failed.argmax()} could not start. Its own message says why.")
+    if (failed := first_of(False)) is not None:
+        raise UserError(f"process {failed} could not go on. Its own message says why.")
 
 
 def require_same_run(config: Config, corpus: Corpus) -> None:
-    """Each process draws the whole batch and keeps its share, so all need the same text."""
+    """Each process reads its share of a batch by position, so all need the same corpus."""
     settings = config.model_dump_json(exclude={*SOURCE_KEYS, *LAUNCH_KEYS}).encode()
     for name, own in (("settings", zlib.crc32(settings)), ("text", corpus.checksum)):
         sums = _from_each(own)

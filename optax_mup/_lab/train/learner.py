@@ -1,6 +1,7 @@
 """A model with its optimizer, and the compiled functions that train and measure it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,24 +11,29 @@ import optax
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
 
 import optax_mup as mup
 from optax_mup._lab.config import Config
-from optax_mup._lab.train import placement, rules
+from optax_mup._lab.train import attention, cross_entropy, placement, rules
 from optax_mup._lab.train.model import Signals, Transformer
 
 # Compiling takes longer than a small run, so runs share compiled programs where they can. These
 # keys enter the step as traced values.
 _TRACED = ("learning_rate", "radius", "momentum")
 # The step does not read these.
-_UNREAD = ("seed", "out", "data", "tokens", "checkpoint_every", "log_every")
+_UNREAD = ("seed", "out", "data", "tokens", "sampling", "checkpoint_every", "log_every")
 # The first weights' program depends only on these.
 _DRAWN_BY = ("width", "layers", "head_size", "experts", "scan_layers", "split_heads")
 
 
-def blank_model(config: Config, vocabulary: int) -> tuple[Any, Any]:
+def blank_model(
+    config: Config, vocabulary: int, how: attention.Implementation = "xla"
+) -> tuple[Any, Any]:
     """The model's graph, and parameters whose matrices are yet to be drawn."""
-    graph, shapes = nnx.split(nnx.eval_shape(lambda: Transformer(config, vocabulary, nnx.Rngs(0))))
+    graph, shapes = nnx.split(
+        nnx.eval_shape(lambda: Transformer(config, vocabulary, nnx.Rngs(0), how))
+    )
     # `initialize` keeps the gains as they are, and these are the model's only other parameters.
     return graph, jax.tree.map(lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape), shapes)
 
@@ -50,9 +56,15 @@ def new_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tupl
     return graph, draw(drawn_by, config.seed, rules.first_radius(config), blank)
 
 
-def loss_and_signals(model: Transformer, tokens: Array) -> tuple[Array, Signals]:
-    logits, signals = model(tokens[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(), signals
+def loss_and_signals(
+    model: Transformer, tokens: Array, may_chunk: bool = True
+) -> tuple[Array, Signals]:
+    (features, signals), targets, head = model.features(tokens[:, :-1]), tokens[:, 1:], model.head
+    if may_chunk and not cross_entropy.fits_at_once(targets, head.out_features):
+        features, kernel = (x.astype(head.dtype) for x in (features, head.kernel[...]))
+        return cross_entropy.in_chunks(features, kernel, targets), signals
+    logits = model.logits(features)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean(), signals
 
 
 @functools.partial(jax.jit, static_argnames="graph")
@@ -99,42 +111,65 @@ def summarize(signals: Signals) -> dict[str, float]:
     return {name: float(value) for name, value in summary.items()}
 
 
+def _placed(tree: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to), tree, shardings
+    )
+
+
 class Learner:
+    """`params` and `opt_state` are only shapes, until it is initialized or given arrays."""
+
     def __init__(self, config: Config, vocabulary: int, mesh: Mesh) -> None:
-        self.config, self._mesh = config, mesh
+        self.config, self._vocabulary, self._mesh = config, vocabulary, mesh
         self._numbers = config.model_dump(include={*_TRACED})
         self._program = config.model_copy(update=dict.fromkeys(_TRACED + _UNREAD))
-        self._graph, self.params = new_model(config, vocabulary, mesh)
-        placed = jax.tree.map(lambda x: x.sharding, self.params)
-        state_placed = mup.state_shardings(rules.optimizer(config), self.params)
-        init = jax.jit(_init, static_argnums=0, out_shardings=state_placed)
-        self.opt_state = init(self._program, self._numbers, self.params)
-        self._step = jax.jit(
+        how = attention.implementation(config, mesh.devices.flat[0])
+        self._graph, blank = blank_model(config, vocabulary, how)
+        self._params_placed = placement.param_shardings(blank, mesh)
+        self.params = _placed(blank, self._params_placed)
+        self._state_placed = mup.state_shardings(rules.optimizer(config), self.params)
+        self._init = jax.jit(_init, static_argnums=0, out_shardings=self._state_placed)
+        shapes = self._init.eval_shape(self._program, self._numbers, self.params)
+        self.opt_state = _placed(shapes, self._state_placed)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {"params": self.params, "opt_state": self.opt_state}
+
+    @functools.cached_property
+    def compiled_step(self) -> Any:
+        config, whole = self.config, NamedSharding(self._mesh, PartitionSpec())
+        shape = (config.accumulation_steps, config.part_size, config.context + 1)
+        split = placement.batch_sharding(self._mesh, len(shape))
+        parts = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=split)
+        step = jax.jit(
             _step,
             static_argnames=("graph", "config"),
             donate_argnames=("params", "opt_state"),
-            out_shardings=(NamedSharding(mesh, PartitionSpec()), placed, state_placed),
+            out_shardings=(whole, self._params_placed, self._state_placed),
         )
+        given = (self._graph, self._program, self._numbers, self.params, self.opt_state, parts)
+        return step.lower(*given).compile()
 
-    def _parts(self, tokens: np.ndarray) -> np.ndarray:
-        return tokens.reshape(-1, self.config.part_size, tokens.shape[-1])
+    def initialize(self) -> None:
+        _, self.params = new_model(self.config, self._vocabulary, self._mesh)
+        self.opt_state = self._init(self._program, self._numbers, self.params)
 
-    def step(self, tokens: np.ndarray) -> Array:
+    def step(self, parts: Int[Array, "parts sequences time"]) -> Array:
         """Trains on one batch, and returns its loss without waiting for it."""
-        parts = placement.put_batch(self._parts(tokens), self._mesh)
-        value, self.params, self.opt_state = self._step(
-            self._graph, self._program, self._numbers, self.params, self.opt_state, parts
+        value, self.params, self.opt_state = self.compiled_step(
+            self._numbers, self.params, self.opt_state, parts
         )
         return value
 
-    def evaluate(self, batches: np.ndarray) -> dict[str, float]:
+    def evaluate(self, batches: Sequence[Array]) -> dict[str, float]:
         """The validation loss, and the sizes of the activations."""
         params = rules.seen(self.config, self.params)
         whole = NamedSharding(self._mesh, PartitionSpec())
-        placed = (placement.put_batch(tokens, self._mesh) for tokens in self._parts(batches))
         results = [
             jax.device_get(jax.device_put(_evaluate(self._graph, params, batch), whole))
-            for batch in placed
+            for batch in batches
         ]
         losses, signals = jax.tree.map(lambda *each: np.array(each, float), *results)
         # A diverged run is told by its loss, and needs no warning from NumPy besides.

@@ -1,48 +1,56 @@
 """Collects a run's records while it trains, and writes them to its folder."""
 
+import contextlib
 import importlib.metadata
+import os
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import tomli_w
 
+from optax_mup._lab import storage
 from optax_mup._lab.config import Config
-from optax_mup._lab.train import plots
-from optax_mup._lab.train.folder import (
-    FORMAT,
-    Record,
-    claim,
-    read_records,
-    resolved,
-    to_json,
-    write,
-)
+from optax_mup._lab.errors import Diverged, Preempted, UserError
+from optax_mup._lab.train import events, plots
+from optax_mup._lab.train.folder import FORMAT, Record, claim, read_records, resolved, to_json
+
+_STATUSES = {Diverged: "diverged", Preempted: "preempted", KeyboardInterrupt: "interrupted"}
+# A bucket's files are written whole, and Google Cloud Storage allows one write a second to each.
+_FLUSH_SECONDS = 30
 
 
 class Log:
-    """A run's records in memory, which is all that the processes after the first keep."""
+    """A run's records in memory, which is all that the processes after the first keep.
+
+    Leaving it as a context with an error notes how the run ended.
+    """
 
     def __init__(self) -> None:
         self.path = Path()
         self.records: list[Record] = []
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        pass
+
     def rewind(self, step: int) -> None:
         """Loads the saved records up to `step`, and drops any later ones."""
         self.records = [r for r in read_records(self.path) if r["step"] <= step] if step else []
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Record, flush: bool = False) -> None:
+        """With `flush`, the records are in the folder when it returns."""
         self.records.append(record)
 
     def report(self, **outcome: Any) -> None:
         """Draws the records so far, and notes how the run stands."""
 
-    def close(self) -> None:
-        """Unlocks the folder."""
-
 
 class FolderLog(Log):
-    """Also writes the records to the run's folder, which it locks until it is closed."""
+    """Also writes the records to the run's folder, which it locks until its context is left."""
 
     def __init__(self, config: Config, checksum: int, resume: bool) -> None:
         super().__init__()
@@ -56,22 +64,66 @@ class FolderLog(Log):
             "settings": values,
             "checksum": checksum,
         }
-        write(self.path / "config.toml", tomli_w.dumps(values))
-        self.report(status="running")
+        self._files: list[storage.GrowingFile] = []
+        self._flushed = time.monotonic()
+        # A full disk has no room for the news that it is full, but can still rename this file.
+        self._spare = None if storage.in_bucket(self.path) else self.path / ".failed.json"
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._lock.release)
+            storage.write(self.path / "config.toml", tomli_w.dumps(values))
+            if self._spare:
+                storage.write(self._spare, to_json(self._run | {"status": "failed"}, indent=2))
+            self.report(status="running")
+            on_failure.pop_all()
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        # Whatever fails here must not hide why the run ended.
+        try:
+            if kind is not None:
+                self.report(status=_STATUSES.get(kind, "failed"))
+        except UserError:
+            with contextlib.suppress(OSError):
+                if self._spare:
+                    os.replace(self._spare, self.path / "run.json")
+        finally:
+            with contextlib.suppress(OSError):
+                if self._spare:
+                    self._spare.unlink(missing_ok=True)
+            self._lock.release()
 
     def rewind(self, step: int) -> None:
         super().rewind(step)
-        write(self.path / "metrics.jsonl", "".join(map(to_json, self.records)))
+        board, now = self.path / "tensorboard", time.time()
+        with storage.writing(board):
+            storage.make_folder(board)
+            for old in board.glob("events.out.tfevents.*.optax-mup"):
+                old.unlink()
+        start = now - (self.records[-1].get("seconds", 0) if self.records else 0)
+        shown = b"".join(events.of_record(r, start + r.get("seconds", 0)) for r in self.records)
+        lines = "".join(map(to_json, self.records))
+        self._files = [
+            storage.GrowingFile(self.path / "metrics.jsonl", lines.encode()),
+            storage.GrowingFile(
+                board / f"events.out.tfevents.{now:.6f}.optax-mup", events.opening() + shown
+            ),
+        ]
 
-    def append(self, record: Record) -> None:
+    def _flush(self) -> None:
+        self._lock.confirm()
+        for file in self._files:
+            file.flush()
+        self._flushed = time.monotonic()
+
+    def append(self, record: Record, flush: bool = False) -> None:
         super().append(record)
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(to_json(record))
+        metrics, board = self._files
+        metrics.append(to_json(record).encode())
+        board.append(events.of_record(record, time.time()))
+        if flush or time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self._flush()
 
     def report(self, **outcome: Any) -> None:
+        self._flush()
         if self.records:
             plots.plot_run(self.records, self._title, self.path / "plot.png")
-        write(self.path / "run.json", to_json(self._run | outcome, indent=2))
-
-    def close(self) -> None:
-        self._lock.release()
+        storage.write(self.path / "run.json", to_json(self._run | outcome, indent=2))

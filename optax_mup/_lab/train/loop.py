@@ -1,29 +1,40 @@
 """The training loop: what is measured and saved when, and how a run ends."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from optax_mup._lab.config import Config
 from optax_mup._lab.data.corpus import Corpus
-from optax_mup._lab.errors import Diverged
-from optax_mup._lab.train import rules
+from optax_mup._lab.errors import Diverged, Preempted, UserError
+from optax_mup._lab.train import checkpoints, cluster, rules, sizes
 from optax_mup._lab.train.checkpoints import Checkpoints
+from optax_mup._lab.train.feed import Feed
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.learner import Learner
 from optax_mup._lab.train.log import Log
-
-# Called after each step, with its number and its record if one was made.
-Watcher = Callable[[int, Record | None], None]
+from optax_mup._lab.train.paths import by_path, from_paths
+from optax_mup._lab.train.stopping import Requests
 
 _VALIDATIONS = 5
 # A bounded model cannot reach an infinite loss, so a run also counts as diverged at this multiple
 # of the loss of a uniform guess.
 _DIVERGED = 3
+
+
+class User(NamedTuple):
+    """How the loop reaches whoever started it."""
+
+    requests: Requests
+    tell: Callable[[str], None]
+    # Called after each step, with its number and its record if one was made.
+    watch: Callable[[int, Record | None], None]
 
 
 def _norms(learner: Learner) -> Record:
@@ -36,67 +47,111 @@ def _norms(learner: Learner) -> Record:
     return {"worst_ratio": report.worst, "norms": norms}
 
 
-def _state(learner: Learner) -> dict[str, Any]:
-    return {"params": learner.params, "opt_state": learner.opt_state}
+def _restore(learner: Learner, log: Log, user: User) -> int:
+    """Gives the learner the latest whole checkpoint, if there is one, and returns its step."""
+    like = {name: by_path(tree) for name, tree in learner.state.items()}
+    done, named = checkpoints.read_latest(log.path, lambda _: like, user.tell)
+    if done:
+        learner.params = from_paths(learner.params, named["params"])
+        learner.opt_state = from_paths(learner.opt_state, named["opt_state"])
+        user.tell(f"Resumed after step {done}")
+    return done
+
+
+def _require_stable(config: Config, corpus: Corpus, record: Record, log: Log) -> None:
+    highest = float(np.max([record["loss"], record.get("validation_loss", record["loss"])]))
+    if not highest < _DIVERGED * math.log(corpus.vocabulary):
+        raise Diverged(
+            f"the run diverged: the loss is {highest:.4g} at step {record['step']}. Lower "
+            f"`--learning-rate` from {config.learning_rate:g}. The metrics so far are in "
+            f"{log.path}."
+        )
 
 
 def _steps(
-    config: Config, corpus: Corpus, mesh: Mesh, log: Log, saved: Checkpoints | None, watch: Watcher
-) -> None:
-    shape, start = (config.batch_size, config.context), time.monotonic()
-    held_out, losses = corpus.validation(*shape), []
+    learner: Learner,
+    corpus: Corpus,
+    feed: Feed,
+    done: int,
+    log: Log,
+    saved: Checkpoints | None,
+    user: User,
+) -> int:
+    """Trains on from step `done`, and returns the step at which it stopped."""
+    config, losses, step = learner.config, [], done
+    rate, every = rules.schedule(config), config.checkpoint_every
     validated = {math.ceil(config.steps * (i + 1) / _VALIDATIONS) for i in range(_VALIDATIONS)}
-    rate, learner = rules.schedule(config), Learner(config, corpus.vocabulary, mesh)
-    done = saved.latest() if saved else 0
-    if saved and done:
-        restored = saved.restore(_state(learner))
-        learner.params, learner.opt_state = restored["params"], restored["opt_state"]
-    log.rewind(done)
-    start -= log.records[-1]["seconds"] if log.records else 0
-    every, lap = config.checkpoint_every, time.monotonic()
-    for step in range(done + 1, config.steps + 1):
-        losses.append(learner.step(corpus.batch(config.seed, step - 1, *shape)))
-        saves = every and (step % every == 0 or step == config.steps)
+    with cluster.together():
+        log.rewind(done)
+        held_out = feed.validation()
+    lap = time.monotonic()
+    start = lap - (log.records[-1]["seconds"] if log.records else 0)
+    for step, batch in enumerate(feed.training(done), done + 1):
+        losses.append(learner.step(batch))
+        # Keep only one step queued on the devices, so that a request to stop is met soon.
+        jax.block_until_ready(losses[-2:-1])
+        stops = user.requests.stop_after_step()
+        saves = stops or bool(every and (step % every == 0 or step == config.steps))
         # Log every saved step. A record averages the losses since the last one, and a resumed run
         # would not have those from before its checkpoint.
         if not (step == 1 or step % config.log_every == 0 or step in validated or saves):
-            watch(step, None)
+            user.watch(step, None)
             continue
         loss = float(np.mean(losses))
         record: Record = {"step": step, "loss": loss, "learning_rate": float(rate(step - 1))}
         record["step_seconds"] = (time.monotonic() - lap) / len(losses)
+        record["tokens_per_second"] = config.batch_size * config.context / record["step_seconds"]
         if step in validated:
             record |= learner.evaluate(held_out)
-        log.append(record | _norms(learner) | {"seconds": time.monotonic() - start})
-        watch(step, record)
-        highest = float(np.max([loss, record.get("validation_loss", loss)]))
-        if not highest < _DIVERGED * math.log(corpus.vocabulary):
-            log.report(status="diverged")
-            raise Diverged(
-                f"the run diverged: the loss is {highest:.4g} at step {step}. Lower "
-                f"`--learning-rate` from {config.learning_rate:g}. The metrics so far are in "
-                f"{log.path}."
-            )
+        record |= _norms(learner) | {"seconds": time.monotonic() - start}
+        with cluster.together():
+            if feed.failure:
+                raise feed.failure
+            if saved:
+                saved.check()
+        with cluster.together():
+            log.append(record, flush=saves)
+        user.watch(step, record)
+        _require_stable(config, corpus, record, log)
         if saved and saves:
-            saved.save(step, _state(learner))
+            saved.save(step, learner.state)
+        if stops:
+            break
         losses, lap = [], time.monotonic()
+    return step
+
+
+@contextlib.contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(f"a device ran out of memory. {sizes.LESS_MEMORY}") from error
 
 
 def run(
-    config: Config, corpus: Corpus, mesh: Mesh, log: Log, watch: Watcher, can_save: bool = True
+    config: Config, corpus: Corpus, mesh: Mesh, log: Log, user: User, can_save: bool = True
 ) -> Record:
     """Trains from the folder's latest checkpoint, if it has one, and returns the outcome."""
-    try:
-        used = can_save and (config.checkpoint_every or (log.path / "checkpoints").exists())
-        _steps(config, corpus, mesh, log, Checkpoints(log.path) if used else None, watch)
-        outcome = {
-            "validation_loss": log.records[-1]["validation_loss"],
-            "worst_ratio": float(np.max([record["worst_ratio"] for record in log.records])),
-        }
+    with _memory_explained():
+        learner = Learner(config, corpus.vocabulary, mesh)
+        needed = sizes.peak_bytes(learner.compiled_step)
+        with cluster.together():
+            sizes.require_room(needed, mesh)
+        if not (done := _restore(learner, log, user) if can_save else 0):
+            learner.initialize()
+        saved = Checkpoints(log.path, done) if can_save else None
+        with saved or contextlib.nullcontext():
+            done = _steps(learner, corpus, Feed(config, corpus, mesh), done, log, saved, user)
+    if done < config.steps:
+        kept = "which is saved. Resume to go on" if saved else "with no shared disk to save it on"
+        raise Preempted(f"stopped on request after step {done}, {kept}. The run is in {log.path}.")
+    outcome = {
+        "validation_loss": log.records[-1]["validation_loss"],
+        "worst_ratio": float(np.max([record["worst_ratio"] for record in log.records])),
+    }
+    with cluster.together():
         log.report(status="finished", **outcome)
-    except KeyboardInterrupt:
-        log.report(status="interrupted")
-        raise
-    finally:
-        log.close()
     return outcome

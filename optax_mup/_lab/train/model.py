@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from optax_mup._lab.config import ACTIVE_EXPERTS, Config
+from optax_mup._lab.train.attention import Implementation, attend
 from optax_mup._lab.train.placement import by_sequence
 
 _ROTARY_BASE = 10_000.0
@@ -31,16 +32,21 @@ def _linear(config: Config, rngs: nnx.Rngs) -> dict[str, Any]:
     return {"use_bias": False, "dtype": config.compute_dtype, "rngs": rngs}
 
 
+def _scale(query: Array) -> float:
+    return _BASE_HEAD_SIZE**0.5 / query.shape[-1]
+
+
 class Logits(nnx.Module):
-    """A module of its own, so that a coordinate check sees attention's logits."""
+    """Shows attention's logits to a coordinate check. Anywhere else the compiler drops them."""
 
     def __call__(self, query: Array, key: Array) -> Float[Array, "batch heads time time"]:
         logits = jnp.einsum("bthk,bshk->bhts", query, key).astype(jnp.float32)
-        return logits * (_BASE_HEAD_SIZE**0.5 / query.shape[-1])
+        return logits * _scale(query)
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs, implementation: Implementation) -> None:
+        self.implementation: Implementation = implementation
         heads, how = (config.width // config.head_size, config.head_size), _linear(config, rngs)
         self.query = nnx.LinearGeneral(config.width, heads, **how)
         self.key = nnx.LinearGeneral(config.width, heads, **how)
@@ -49,9 +55,9 @@ class Attention(nnx.Module):
         self.out = nnx.LinearGeneral(heads, config.width, axis=(-2, -1), **how)
 
     def __call__(self, x: Array) -> Array:
-        logits, value = self.logits(_rotate(self.query(x)), _rotate(self.key(x))), self.value(x)
-        weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), logits, -jnp.inf))
-        return self.out(jnp.einsum("bhts,bshk->bthk", weights.astype(value.dtype), value))
+        query, key = _rotate(self.query(x)), _rotate(self.key(x))
+        self.logits(query, key)
+        return self.out(attend(query, key, self.value(x), _scale(query), self.implementation))
 
 
 class Mlp(nnx.Module):
@@ -106,9 +112,9 @@ class Signals(NamedTuple):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, rngs: nnx.Rngs, attention: Implementation) -> None:
         self.attention_norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.attention = Attention(config, rngs)
+        self.attention = Attention(config, rngs, attention)
         self.mlp_norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.mlp = (Mixture if config.experts else Mlp)(config, rngs)
         self.branch = 1 / config.layers
@@ -130,23 +136,36 @@ def _stack(trees: Sequence[Any]) -> Any:
 class Transformer(nnx.Module):
     """The residual stream, the norms and the logits are float32 at any `compute_dtype`."""
 
-    def __init__(self, config: Config, vocabulary: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: Config, vocabulary: int, rngs: nnx.Rngs, attention: Implementation = "xla"
+    ) -> None:
+        self.remat = config.remat
         self.embed = nnx.Embed(vocabulary, config.width, rngs=rngs)
-        blocks = [Block(config, rngs) for _ in range(config.layers)]
+        blocks = [Block(config, rngs, attention) for _ in range(config.layers)]
         self.blocks: Any = _stack(blocks) if config.scan_layers else nnx.data(blocks)
         self.final_norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.head = nnx.Linear(config.width, vocabulary, **_linear(config, rngs))
 
-    def __call__(
+    def features(
         self, tokens: Int[Array, "batch time"]
-    ) -> tuple[Float[Array, "batch time vocabulary"], Signals]:
-        x = by_sequence(self.embed(tokens))
-        if isinstance(self.blocks, Block):
-            x, signals = lax.scan(lambda x, block: block(x), x, self.blocks)
+    ) -> tuple[Float[Array, "batch time width"], Signals]:
+        """What the head reads."""
+
+        def apply(x: Array, block: Block) -> tuple[Array, Signals]:
+            return block(x)
+
+        x, scanned = by_sequence(self.embed(tokens)), isinstance(self.blocks, Block)
+        # In a scan the compiler cannot merge the second computation with the first anyway.
+        run = jax.checkpoint(apply, prevent_cse=not scanned) if self.remat else apply
+        if scanned:
+            x, signals = lax.scan(run, x, self.blocks)
         else:
             each = []
             for block in self.blocks:
-                x, own = block(x)
+                x, own = run(x, block)
                 each.append(own)
             signals = _stack(each)
-        return self.head(self.final_norm(x)).astype(jnp.float32), signals
+        return self.final_norm(x), signals
+
+    def logits(self, features: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
+        return self.head(features).astype(jnp.float32)

@@ -15,6 +15,11 @@ def by_path(tree: Any) -> dict[str, Any]:
     return {_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def from_paths(like: Any, arrays: dict[str, Any]) -> Any:
+    """Undoes `by_path`, for a tree like `like`."""
+    return jax.tree.map_with_path(lambda keys, _: arrays[_name(keys)], like)
+
+
 def module_of(keys: tuple[Any, ...]) -> str:
     """The name of the module that holds a parameter."""
     return _name(keys).split("/")[-2]

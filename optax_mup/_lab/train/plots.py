@@ -1,5 +1,6 @@
 """The picture of a run: its loss, and each parameter's norm against its bound."""
 
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from optax_mup._lab import storage
 
 _LAYER_STYLES = ("-", "--", "-.", ":")
 
@@ -59,4 +62,10 @@ def plot_run(records: Sequence[dict[str, Any]], rule: str, path: Path) -> None:
     _plot_norms(hidden, records, matrices, "Hidden matrices")
     _plot_norms(others, records, [p for p in paths if p not in matrices], "Other parameters")
     figure.suptitle(rule)
-    figure.savefig(path, dpi=110)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    storage.write(path, picture.getvalue())

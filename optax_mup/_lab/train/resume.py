@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from optax_mup._lab import settings
+from optax_mup._lab import settings, storage
 from optax_mup._lab.config import CHANGEABLE_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.train.folder import read_run, resolved
@@ -39,8 +39,8 @@ def config_of(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config
     out = named or flags.get("out") or settings.load(file, flags).out
     if not out:
         raise UserError("`--resume` needs a run. Give it the folder, or set `--out`.")
-    path = Path(out).expanduser()
-    if Path(flags.get("out", out)).expanduser().resolve() != path.resolve():
+    path = storage.locate(out)
+    if storage.locate(flags.get("out", out)).resolve() != path.resolve():
         raise UserError("`--resume` and `--out` name two folders. A run stays in its own.")
     if read_run(path):
         _require_same(path, flags)

@@ -1,17 +1,21 @@
 """`optax-mup train`: sets up one run on every process, and tells the user how it goes."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from jax.sharding import Mesh
 from rich.console import Console
+from rich.progress import Progress
 
-from optax_mup._lab import terminal
+from optax_mup._lab import storage, terminal
 from optax_mup._lab.config import Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import cluster, folder, loop, placement, rules
+from optax_mup._lab.train import cluster, folder, loop, rules, sizes, stopping
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.log import FolderLog, Log
+from optax_mup._lab.train.mesh import describe, make_mesh
 from optax_mup._lab.train.resume import require_unchanged
 
 
@@ -19,14 +23,14 @@ def _token(config: Config) -> str:
     return "token" if config.tokens else "byte"
 
 
-def _announce(console: Console, config: Config, corpus: Corpus) -> None:
-    if corpus.skipped:
-        console.print(
-            f"Files skipped as not UTF-8 text: {len(corpus.skipped)}, such as {corpus.skipped[0]}"
-        )
+def _announce(console: Console, config: Config, corpus: Corpus, mesh: Mesh) -> None:
+    for notice in filter(None, [*corpus.notices, cluster.idle_gpus()]):
+        console.print(notice)
     source = config.tokens or config.data or "Python's standard library"
     size = f"{len(corpus.tokens):,} {_token(config)}s"
     console.print(f"Training with {config.rule} on {size} of {source}")
+    if mesh.size > 1 or mesh.local_devices[0].platform != "cpu":
+        console.print(describe(mesh))
 
 
 def _conclude(console: Console, config: Config, outcome: Record, path: Path) -> None:
@@ -36,16 +40,46 @@ def _conclude(console: Console, config: Config, outcome: Record, path: Path) -> 
     console.print(f"config, metrics and plot are in {path}")
 
 
+def _shares_a_disk(console: Console, config: Config, path: Path) -> bool:
+    shared = cluster.all_see(path)
+    with cluster.together():
+        if not shared and cluster.leads() and any(path.glob("checkpoints/*")):
+            raise UserError(
+                f"the checkpoint in {path} is not on a disk that every process sees. Move the "
+                "folder to one, or to a bucket."
+            )
+    if config.checkpoint_every and not shared:
+        console.print(f"No checkpoints: they need {path} in a bucket, or on a shared disk.")
+    return shared
+
+
+def _watcher(console: Console, bar: Progress, steps: int) -> Callable[[int, Record | None], None]:
+    task = bar.add_task("compiling", total=steps)
+
+    def watch(step: int, record: Record | None) -> None:
+        bar.update(task, completed=step)
+        if record:
+            news = f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
+            bar.update(task, description=news)
+            # A job's log file shows no bar until the end.
+            if not console.is_terminal:
+                held = record.get("validation_loss")
+                more = "" if held is None else f", validation loss {held:.4f}"
+                console.print(f"step {step}: {news}{more}")
+
+    return watch
+
+
 def train(config: Config, resume: bool = False) -> None:
+    path, before = storage.locate(config.out or ""), {}
     cluster.join(config)
     console = terminal.console()
     console.quiet = not cluster.leads()
-    path, before = Path(config.out or "").expanduser(), {}
     with cluster.together():
-        mesh, corpus = placement.make_mesh(config), load_corpus(config)
+        before = folder.read_run(path) if resume else {}
+        mesh, corpus = make_mesh(config), load_corpus(config, before.get("checksum"))
         if resume:
             require_unchanged(path, config, corpus.checksum)
-            before = folder.read_run(path)
     cluster.require_same_run(config, corpus)
     if cluster.from_leader(before.get("status", "new")) == "finished":
         if cluster.leads():
@@ -53,32 +87,15 @@ def train(config: Config, resume: bool = False) -> None:
             _conclude(console, config, before, path)
         return
     with cluster.together():
-        log = FolderLog(config, corpus.checksum, resume) if cluster.leads() else Log()
-    log.path = Path(cluster.from_leader(str(log.path)))
-    shared = cluster.all_see(log.path)
-    with cluster.together():
-        if not shared and cluster.leads() and any(log.path.glob("checkpoints/*")):
-            raise UserError(
-                f"the checkpoint in {log.path} is not on a disk that every process sees. Move the "
-                "folder to one."
-            )
-    _announce(console, config, corpus)
-    if mesh.size > 1:
-        console.print("Mesh: " + ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items()))
-    if config.checkpoint_every and not shared:
-        console.print(f"No checkpoints: they need {log.path} on a disk that every process sees.")
-
-    with terminal.bars(console) as bar:
-        task = bar.add_task("compiling", total=config.steps)
-
-        def watch(step: int, record: Record | None) -> None:
-            if before and not bar.tasks[0].completed:
-                console.print(f"Resumed after step {step - 1}")
-            bar.update(task, completed=step)
-            if record:
-                bar.update(task, description=f"loss {record['loss']:.3f}")
-                if "validation_loss" in record and not console.is_terminal:
-                    console.print(f"step {step}: validation loss {record['validation_loss']:.4f}")
-
-        outcome = loop.run(config, corpus, mesh, log, watch, can_save=shared)
+        sizes.require_room(sizes.least_bytes(config, corpus.vocabulary, mesh), mesh)
+    with stopping.watched() as requests:
+        with cluster.together():
+            log = FolderLog(config, corpus.checksum, resume) if cluster.leads() else Log()
+        with log:
+            log.path = storage.locate(cluster.from_leader(str(config.out or log.path)))
+            _announce(console, config, corpus, mesh)
+            shared = _shares_a_disk(console, config, log.path)
+            with terminal.bars(console) as bar:
+                user = loop.User(requests, console.print, _watcher(console, bar, config.steps))
+                outcome = loop.run(config, corpus, mesh, log, user, can_save=shared)
     _conclude(console, config, outcome, log.path)

@@ -1,0 +1,61 @@
+"""Finds the files that a path, a folder or a pattern stands for."""
+
+import glob
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from optax_mup._lab.config import OWNER_FILE
+
+
+class Found(NamedTuple):
+    files: list[Path]
+    # Broken links, and folders that may not be opened.
+    unreadable: list[Path]
+
+
+def is_pattern(source: Path) -> bool:
+    """A file that exists is meant as it is, whatever its name."""
+    return not os.path.exists(source) and any(sign in str(source) for sign in "*?[")
+
+
+def _under(folder: Path, follow: bool, seen: set[Path], found: Found) -> None:
+    """Links come after the real folders, and a folder that was `seen` is not entered again."""
+    links = []
+    for parent, folders, names in os.walk(
+        folder, onerror=lambda error: found.unreadable.append(Path(error.filename))
+    ):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        # Skip run folders. Otherwise a run's own files would change its corpus, and it could not
+        # resume.
+        folders[:] = [
+            name
+            for name in folders
+            if name[0] != "." and not os.path.exists(Path(parent, name, OWNER_FILE))
+        ]
+        links += [Path(parent, name) for name in folders if os.path.islink(Path(parent, name))]
+        for path in (Path(parent, name) for name in names if name[0] != "."):
+            (found.files if os.path.isfile(path) else found.unreadable).append(path)
+    for link in sorted(links) if follow else ():
+        _under(link, follow, seen, found)
+
+
+def find(source: Path, follow_links: bool = True) -> Found:
+    """In order of path. Hidden files and run folders are left out of a folder."""
+    named = [source]
+    if is_pattern(source):
+        named = sorted(map(Path, glob.glob(str(source), recursive=True)))
+    found, seen = Found([], []), set()
+    for path in named:
+        if os.path.isdir(path):
+            _under(path, follow_links, seen, found)
+        else:
+            found.files.append(path)
+    return Found(sorted(set(found.files)), sorted(found.unreadable))
+
+
+def notice(what: str, paths: list[Path]) -> tuple[str, ...]:
+    return (f"{what}: {len(paths)}, such as {paths[0]}",) if paths else ()

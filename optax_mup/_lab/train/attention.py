@@ -1,0 +1,41 @@
+"""Causal attention, by the best of JAX's implementations that the device has."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from optax_mup._lab.config import Config
+from optax_mup._lab.train.placement import BATCH_AXES, on_each_device
+
+Implementation = Literal["xla", "xla_float32", "cudnn"]
+_BY_HEAD = PartitionSpec(BATCH_AXES, None, "tensor")
+
+
+def implementation(config: Config, device: Any) -> Implementation:
+    """Only cuDNN's never stores the logits, which grow with the square of the context.
+
+    `jax.nn.dot_product_attention` does not choose it by itself, and raises where it does not fit.
+    """
+    # NVIDIA's are such as "9.0", and AMD's such as "gfx942".
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    if not major.isdigit() or config.compute_dtype != "bfloat16":
+        return "xla"
+    if int(major) < 8:
+        # For bfloat16, JAX asks for a kind of product that GPUs before Ampere do not have.
+        return "xla_float32"
+    fits = config.head_size % 8 == 0 and config.head_size <= 128 and config.context % 2 == 0
+    return "cudnn" if fits and config.fused_attention else "xla"
+
+
+def attend(query: Array, key: Array, value: Array, scale: float, how: Implementation) -> Array:
+    causal = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=True)
+    if how == "cudnn":
+        # Its kernel refuses operands that the compiler has chosen to split in different ways.
+        fused = functools.partial(causal, implementation="cudnn")
+        return on_each_device(fused, (_BY_HEAD,) * 3, query, key, value)
+    dtype = jnp.float32 if how == "xla_float32" else value.dtype
+    return causal(*(x.astype(dtype) for x in (query, key, value))).astype(value.dtype)

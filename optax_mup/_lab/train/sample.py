@@ -1,0 +1,142 @@
+"""`optax-mup sample`: continues a prompt with a run's latest checkpoint."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from optax_mup._lab import settings, storage
+from optax_mup._lab.commands import Sample
+from optax_mup._lab.config import BYTES, Config
+from optax_mup._lab.errors import UserError
+from optax_mup._lab.train import checkpoints, folder, learner, rules
+from optax_mup._lab.train.paths import from_paths
+
+# A model may well draw these, and a terminal would obey them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Codec(NamedTuple):
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+    # How many tokens it can write. A model's vocabulary may be padded beyond that.
+    size: int | None
+
+
+def _numbers(prompt: str) -> list[int]:
+    words = prompt.strip("[] ").replace(",", " ").split()
+    if not (words and all(word.isdecimal() for word in words)):
+        raise UserError(
+            "the run was trained on tokens. Give `--prompt` their numbers, or name their "
+            "`--tokenizer`, such as gpt2."
+        )
+    return [int(word) for word in words]
+
+
+def _tokenizer(name: str) -> _Codec:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UserError("`--tokenizer` needs one more package: `pip install tokenizers`.") from None
+    try:
+        if name.endswith(".json"):
+            found = Tokenizer.from_file(str(storage.locate(name)))
+        else:
+            found = Tokenizer.from_pretrained(name)
+    except Exception as error:  # It raises a bare `Exception`.
+        raise UserError(
+            f"cannot load the tokenizer {name}: {storage.reason(error)}. Give a tokenizer.json, or "
+            "the name of a Hugging Face model."
+        ) from None
+    return _Codec(
+        lambda text: found.encode(text, add_special_tokens=False).ids,
+        functools.partial(found.decode, skip_special_tokens=False),
+        found.get_vocab_size(),
+    )
+
+
+def _codec(config: Config, tokenizer: str | None) -> _Codec:
+    if config.tokens is None:
+        if tokenizer:
+            raise UserError("the run was trained on bytes of text. Remove `--tokenizer`.")
+        return _Codec(
+            lambda text: [*text.encode(errors="surrogateescape")],
+            lambda tokens: bytes(tokens).decode(errors="replace"),
+            BYTES,
+        )
+    if tokenizer:
+        return _tokenizer(tokenizer)
+    return _Codec(_numbers, lambda tokens: " ".join(map(str, tokens)), None)
+
+
+def _tell(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def load_model(run: Path, config: Config) -> Any:
+    """The latest whole checkpoint's, on one device. It writes nothing, so a run may be training."""
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+
+    def weights(saved: checkpoints.Named) -> checkpoints.Named:
+        own = saved["params"].items()
+        return {
+            "params": {k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for k, x in own}
+        }
+
+    step, named = checkpoints.read_latest(run, weights, _tell)
+    if not step:
+        raise UserError(f"{run} has no checkpoint. Train with a `checkpoint_every` above 0.")
+    _tell(f"From step {step} of {config.steps}")
+    graph, blank = learner.blank_model(config, len(named["params"]["embed/embedding"]))
+    return nnx.merge(graph, rules.seen(config, from_paths(blank, named["params"])))
+
+
+def continued(
+    model: Any, prompt: Sequence[int], context: int, given: Sample, size: int | None = None
+) -> list[int]:
+    """The new tokens, each drawn from the first `size` and given the last `context` before it."""
+    graph, params = nnx.split(model)
+
+    @jax.jit
+    def draw(params: Any, window: Array, last: int, count: int) -> Array:
+        model = nnx.merge(graph, params)
+        # Attention is causal, so the padding after `last` changes nothing.
+        logits = model.logits(model.features(window[None])[0][0, last])[:size]
+        noise = jax.random.gumbel(
+            jax.random.fold_in(jax.random.key(given.seed), count), logits.shape
+        )
+        return jnp.argmax(logits + given.temperature * noise)
+
+    tokens, length = list(prompt), min(context, len(prompt) + given.length)
+    for count in range(given.length):
+        seen = np.array(tokens[-length:], np.int32)
+        tokens.append(
+            int(draw(params, np.pad(seen, (0, length - len(seen))), len(seen) - 1, count))
+        )
+    return tokens[len(prompt) :]
+
+
+def sample(run: Path, given: Sample) -> str:
+    if not (saved := folder.read_run(run)):
+        raise UserError(f"{run} holds no run. Give the folder that has its run.json.")
+    file = run / "config.toml"
+    config = settings.validate(Config, file, saved.get("settings") or settings.read(file), {})
+    codec = _codec(config, given.tokenizer)
+    if not (prompt := codec.encode(given.prompt or "\n")):
+        raise UserError("the tokenizer makes no token of `--prompt`. Give a longer one.")
+    model = load_model(run, config)
+    if max(prompt) >= (vocabulary := model.head.out_features):
+        raise UserError(
+            f"`--prompt` has the token {max(prompt)}, and the run's vocabulary is {vocabulary}. "
+            "Use the tokenizer that made its corpus."
+        )
+    tokens = continued(model, prompt, config.context, given, codec.size)
+    return _CONTROLS.sub("\ufffd", codec.decode(prompt + tokens if given.prompt else tokens))

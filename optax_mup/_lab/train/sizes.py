@@ -1,0 +1,73 @@
+"""What a config needs, in parameters, FLOPs and memory, and whether the devices have it."""
+
+from typing import Any
+
+import psutil
+from jax.sharding import Mesh
+
+from optax_mup._lab.config import Config
+from optax_mup._lab.errors import UserError
+
+_FLOAT32 = 4
+LESS_MEMORY = (
+    "Make the model smaller or raise `mesh_fsdp`; for the batch, raise `accumulation_steps` or set "
+    "`remat`. `--dry-run` shows the sizes."
+)
+
+
+def _hidden(config: Config) -> int:
+    """The entries of the blocks' matrices."""
+    mlp = config.experts * (2 * config.width + 1) if config.experts else 8 * config.width
+    return config.layers * config.width * (4 * config.width + mlp)
+
+
+def parameters(config: Config, vocabulary: int) -> int:
+    return _hidden(config) + config.width * (2 * vocabulary + 2 * config.layers + 1)
+
+
+def flops(config: Config, vocabulary: int) -> int:
+    """Of the model's products in a step, forward and backward, with attention unmasked."""
+    attention = 2 * config.layers * config.context * config.width
+    of_token = _hidden(config) + config.width * vocabulary + attention
+    return 6 * of_token * config.batch_size * config.context
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.{0 if size >= 1e11 else 2 if size >= 1e8 else 4}f} GB"
+
+
+def capacity(mesh: Mesh) -> int | None:
+    """The bytes that one device may use, if that is known."""
+    device = mesh.local_devices[0]
+    if device.platform == "cpu":
+        return (psutil.virtual_memory().total + psutil.swap_memory().total) // len(
+            mesh.local_devices
+        )
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def least_bytes(config: Config, vocabulary: int, mesh: Mesh) -> int:
+    """A floor for one device, known before anything is traced.
+
+    It counts the weights, their momenta and the input of each block.
+    """
+    weights = 2 * parameters(config, vocabulary) // (mesh.shape["fsdp"] * mesh.shape["tensor"])
+    tokens = config.batch_size * config.context // (mesh.shape["data"] * mesh.shape["fsdp"])
+    inputs = tokens // config.accumulation_steps * config.layers * config.width
+    return _FLOAT32 * (weights + tokens + inputs)
+
+
+def peak_bytes(compiled: Any) -> int:
+    """Of one device, as the compiler has laid the step out."""
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
+
+
+def require_room(needed: int, mesh: Mesh) -> None:
+    """On a CPU, the system would grant the memory, and later kill the process with no message."""
+    if (limit := capacity(mesh)) and needed > limit:
+        raise UserError(
+            f"the run needs at least {gigabytes(needed)} a device, and each has "
+            f"{gigabytes(limit)}. {LESS_MEMORY}"
+        )

@@ -1,0 +1,70 @@
+"""What SIGTERM and Ctrl-C do while a run trains."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from optax_mup._lab.errors import Preempted
+
+
+class Requests:
+    """The requests to stop that this process has had."""
+
+    def __init__(self) -> None:
+        self.interrupted = self.terminated = False
+        self._steps = 0
+
+    def stop_after_step(self) -> bool:
+        """Call it once a step. It is true on every process at the same one."""
+        if self.interrupted:
+            raise KeyboardInterrupt
+        # JAX stops at the step after the last one that it was told of, which is 0 until the first
+        # call. So count from this start, or a resumed run would miss a signal while it compiles.
+        self._steps += 1
+        return self.terminated or ocp.utils.reached_preemption(self._steps)
+
+    def stop_between_runs(self) -> None:
+        if self.stop_after_step():
+            raise Preempted("stopped by SIGTERM. The same command goes on from here.")
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[Requests]:
+    requests, cluster = Requests(), jax.distributed.is_initialized()
+
+    def interrupt(*_: Any) -> None:
+        # The second Ctrl-C ends the process at once.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if cluster:
+            # Leaving now would strand the others in a collective.
+            signal.raise_signal(signal.SIGTERM)
+            return
+        # Python drops an exception that is raised in a finalizer, so the loop checks the flag too.
+        requests.interrupted = True
+        raise KeyboardInterrupt
+
+    def terminate(*_: Any) -> None:
+        requests.terminated = True
+
+    def dropped(failure: Any) -> None:
+        if failure.exc_type is not KeyboardInterrupt:
+            report(failure)
+
+    # `jax.distributed.initialize` has set a handler for SIGTERM, which tells the other processes.
+    handlers = {signal.SIGINT: interrupt} | ({} if cluster else {signal.SIGTERM: terminate})
+    # Only the main thread may set handlers.
+    if threading.current_thread() is not threading.main_thread():
+        handlers = {}
+    with contextlib.ExitStack() as undo:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) != signal.SIG_IGN:
+                undo.callback(signal.signal, number, signal.signal(number, handler))
+        report, sys.unraisablehook = sys.unraisablehook, dropped
+        undo.callback(setattr, sys, "unraisablehook", report)
+        yield requests
