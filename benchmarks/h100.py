@@ -23,7 +23,7 @@ import optax_mup as mup
 from optax_mup._tables import table
 
 # What XLA's compiler would otherwise ask the card.
-_DEVICE = {
+DEVICE = {
     "core_count": 132,
     "fpus_per_core": 128,
     "clock_rate_ghz": 1.98,
@@ -50,13 +50,13 @@ _DEVICE = {
 _TARGET = f"""
     platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
     dnn_version_info {{ major: 9 minor: 10 }}
-    gpu_device_info {{ {" ".join(f"{key}: {value}" for key, value in _DEVICE.items())} }}
+    gpu_device_info {{ {" ".join(f"{key}: {value}" for key, value in DEVICE.items())} }}
 """
-_CARDS_IN_A_NODE = 8
+CARDS_IN_A_NODE = 8
 
 
 def cards(count: int) -> list[Any]:
-    nodes = max(count // _CARDS_IN_A_NODE, 1)
+    nodes = max(count // CARDS_IN_A_NODE, 1)
     layout = f"1x{nodes}x{count // nodes}"
     try:
         found = topologies.get_topology_desc(
@@ -166,8 +166,8 @@ def main() -> None:
     )
     parser.add_argument("--in-place", action="store_true", help="each buffer keeps its own role")
     given = parser.parse_args()
-    if given.devices < 1 or given.devices % min(given.devices, _CARDS_IN_A_NODE):
-        parser.error(f"--devices must be from 1 to {_CARDS_IN_A_NODE}, or a multiple of that")
+    if given.devices < 1 or given.devices % min(given.devices, CARDS_IN_A_NODE):
+        parser.error(f"--devices must be from 1 to {CARDS_IN_A_NODE}, or a multiple of that")
     if any(width % given.devices for width in given.widths):
         parser.error("--devices must divide each of --widths")
     enough = given.devices <= jax.device_count()

@@ -16,6 +16,8 @@ PEAK_FLOPS = {"half": 989e12, "tf32": 495e12, "float32": 67e12}
 MEMORY_BYTES = 3.35e12
 # One card's share of a cluster's network, at 400 Gb/s.
 NETWORK_BYTES = 50e9
+# Between the cards of one node, in each direction.
+NVLINK_BYTES = 450e9
 LAUNCH_SECONDS = 3e-6
 
 _COLLECTIVES = {"all-to-all", "all-gather", "all-reduce", "reduce-scatter", "collective-permute"}
@@ -80,7 +82,14 @@ def _unread(parts: list[_Instruction], read: list[int]) -> int:
     return skipped
 
 
-def count(text: str) -> Counts:
+def _attention_flops(call: _Instruction) -> float:
+    """Of a call to cuDNN's causal attention, which skips the masked half."""
+    batch, time, heads, size = _numbers(_ARRAY.findall(call.operands[0])[0][1])
+    products = 5 if "fmhaSoftmaxBackward" in call.attributes else 2
+    return products * batch * heads * time * time * size
+
+
+def count(text: str, network: float = NETWORK_BYTES) -> Counts:
     """From `compiled.as_text()`."""
     computations = _parse(text)
 
@@ -95,10 +104,12 @@ def count(text: str) -> Counts:
             # The result of an asynchronous start also holds its operands.
             sent = max(sum(read), written - sum(read) * instruction.operation.endswith("-start"))
             _add(found, {"collectives": 1, "sent": sent})
-            found["seconds"] = LAUNCH_SECONDS + sent / NETWORK_BYTES
+            found["seconds"] = LAUNCH_SECONDS + sent / network
             return found
         for part in parts:
-            if summed := _SUMMED_AXES.search(part.attributes):
+            if "__cudnn$fmha" in part.attributes:
+                found["half"] += _attention_flops(part)
+            elif summed := _SUMMED_AXES.search(part.attributes):
                 (bits, left), (_, out) = (
                     _ARRAY.findall(x)[0] for x in (part.operands[0], part.kind)
                 )

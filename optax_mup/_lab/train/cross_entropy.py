@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Float, Int
@@ -25,7 +24,9 @@ def fits_at_once(targets: Int[Array, "batch time"], vocabulary: int) -> bool:
 
 def _of_chunk(features: Array, kernel: Array, targets: Array) -> Array:
     logits = (features @ kernel).astype(jnp.float32)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    # Picked by a mask, whose gradient the compiler fuses. Indexing would scatter into a copy.
+    right = jnp.sum(logits, axis=-1, where=jnp.arange(logits.shape[-1]) == targets[:, None])
+    losses = jax.nn.logsumexp(logits, axis=-1) - right
     return jnp.sum(losses, where=targets >= 0)
 
 

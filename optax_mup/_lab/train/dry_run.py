@@ -59,8 +59,8 @@ def dry_run(config: Config, devices: int | None) -> None:
     weights, state = _bytes_a_device(learner.params), _bytes_a_device(learner.opt_state)
     peak = sizes.peak_bytes(learner.compiled_step)
     console.print(
-        f"Memory a device: {sizes.gigabytes(peak)}, of which {sizes.gigabytes(weights)} are weights "
-        f"and {sizes.gigabytes(state)} the optimizer's state"
+        f"Memory a device: {sizes.gigabytes(peak)}, of which {sizes.gigabytes(weights)} are "
+        f"weights and {sizes.gigabytes(state)} the optimizer's state"
     )
     if mesh.local_devices[0].platform == "cpu":
         console.print(

@@ -17,6 +17,8 @@ _ROTARY_BASE = 10_000.0
 # muP scales attention logits by Θ(1 / head size). The constant makes that the usual
 # 1 / sqrt(head size) at the default head size.
 _BASE_HEAD_SIZE = 32
+# Computed again in the backward pass, for which JAX would otherwise keep five arrays of its size.
+_gelu = jax.checkpoint(jax.nn.gelu, prevent_cse=False)
 
 
 def _rotate(x: Float[Array, "batch time heads size"]) -> Array:
@@ -66,7 +68,7 @@ class Mlp(nnx.Module):
         self.down = nnx.Linear(4 * config.width, config.width, **_linear(config, rngs))
 
     def __call__(self, x: Array) -> tuple[Array, None]:
-        return self.down(jax.nn.gelu(self.up(x))), None
+        return self.down(_gelu(self.up(x))), None
 
 
 class ExpertLayer(nnx.Module):
