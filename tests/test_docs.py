@@ -1,7 +1,11 @@
 """Runs the Python blocks of each page in order. A block that does not fit a test is fenced `py`."""
 
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,3 +81,39 @@ def test_the_manuals_normuon_follows_its_equations(scaling):
         rms = 0.2 if scaling == "adam_rms" else ref.unit(weight) / np.sqrt(24)
         moved, state = step(weight, state, gradient)
         assert ref.distance(moved, -0.1 * rms * direction / ref.rms(direction)) < 0.01
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Runs the notebooks' first cell where the library is missing, and gives what pip is asked."""
+    cells = (json.loads(page.read_bytes())["cells"] for page in PAGES if page.suffix == ".ipynb")
+    (code,) = {"".join(own[1]["source"]) for own in cells}
+    (tmp_path / "my content").mkdir()
+    monkeypatch.chdir(tmp_path / "my content")
+    monkeypatch.setattr(mup.__spec__, "origin", None)
+
+    def run(status=0):
+        done = subprocess.CompletedProcess([], status, stderr="no room")
+        with mock.patch("subprocess.run", return_value=done) as pip:
+            exec(code, {})
+        return Path(pip.call_args.args[0][-3])
+
+    return run
+
+
+def test_a_notebook_asks_for_a_wheel_on_colab(install, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="set SOURCE"):
+        install()
+    wheel = Path("optax_mup-1-py3-none-any.whl").absolute()
+    for name in ("google.colab", "google.colab.files"):
+        monkeypatch.setitem(sys.modules, name, mock.Mock(upload=wheel.touch))
+    assert install() == wheel
+    with pytest.raises(RuntimeError, match="no room"):
+        install(status=1)
+
+
+@pytest.mark.parametrize("clone", ["optax-mup", "optax_mup", "optax-mup-main", ".."])
+def test_a_notebook_finds_a_clone(install, clone):
+    Path(clone, "optax_mup").mkdir(parents=True)
+    Path(clone, "optax_mup/__init__.py").touch()
+    assert install().samefile(clone)

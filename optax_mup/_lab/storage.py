@@ -21,8 +21,11 @@ def in_bucket(path: Path) -> bool:
 def locate(text: str) -> Path:
     """The folder or file that a user named."""
     if re.match(rf"{_BUCKET}[^/]", text):
+        import fsspec.config
         from etils import epath
 
+        # The client would otherwise list a folder once, and miss what other processes do to it.
+        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
         # It has those of `pathlib.Path`'s methods that make sense for a bucket.
         return cast(Path, epath.Path(text))
     if _SCHEME.match(text):

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ def workspace(tmp_path, monkeypatch):
     """A working folder that holds only `text.txt`."""
     monkeypatch.chdir(tmp_path)
     Path("text.txt").write_text(TEXT)
+
+
+@pytest.fixture
+def in_the_foreground():
+    """Tests that a shell starts in the background ignore Ctrl-C, and so would the command."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

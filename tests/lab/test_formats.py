@@ -1,5 +1,6 @@
 """Folders that earlier releases wrote. Never write `format-1` again: it stands for users' runs."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 
 from optax_mup._lab import entry
+from optax_mup._lab.config import Config
+from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.train import folder
-from tests.lab.helpers import metrics, saved
+from tests.lab.helpers import metrics, saved, shard
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +32,39 @@ def test_an_interrupted_run_of_format_1_goes_on(capsys):
     assert folder.read_run(Path("old"))["status"] == "finished"
     counts = [x for path, x in saved("old")["opt_state"].items() if path.endswith("count")]
     assert {int(count) for count in counts} == {12}
+
+
+def corpora():
+    shard("t.bin", np.arange(2000) % 300)
+    Path("a.jsonl").write_text('{"text": "one document"}\n' * 80)
+    Path("folder").mkdir()
+    Path("folder/a.txt").write_text("some text\n" * 80)
+    Path("folder/b.gz").write_bytes(gzip.compress(b"more text\n"))
+    Path("folder/up").symlink_to("..")
+    Path("pair").mkdir()
+    for name in ("train", "val"):
+        (np.arange(5 * 10**6) % 999).astype("<u2").tofile(f"pair/{name}.bin")
+
+
+@pytest.mark.parametrize(
+    ("source", "checksum", "vocabulary", "first", "misread"),
+    [
+        ({"tokens": "t.bin"}, 3513043979, 55433, [254, 255, 256], True),
+        ({"data": "a.jsonl"}, 1494305270, 256, [101, 120, 116], True),
+        ({"data": "folder"}, 1017958261, 256, [120, 116, 10], True),
+        ({"tokens": "pair"}, 491867034, 999, [285, 286, 287], False),
+        ({"data": "folder/a.txt"}, 1017958261, 256, [120, 116, 10], False),
+    ],
+)
+def test_a_run_goes_on_with_the_corpus_as_its_release_read_it(
+    source, checksum, vocabulary, first, misread
+):
+    """The numbers are those of commit bef351c."""
+    corpora()
+    corpus = load_corpus(Config(**source), checksum)
+    assert (corpus.checksum, corpus.vocabulary) == (checksum, vocabulary)
+    assert corpus.batch(0, 3, 2, 64)[1, :3].tolist() == first
+    assert (load_corpus(Config(**source)).checksum != checksum) == misread
 
 
 def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):

@@ -64,6 +64,9 @@ def test_a_bad_config(refusal, content, message):
         ("--steps 0", "`steps` is 0"),
         ("--data absent.txt", "cannot read the data absent.txt"),
         ("--data .", "is empty"),
+        ("--data ~nobody-at-all", "cannot read the data ~nobody-at-all"),
+        ("--data *.txt", "matches no text"),
+        ("--out /dev/null/run", "cannot write the run folder /dev/null/run"),
     ],
 )
 def test_bad_flags(refusal, arguments, message):
@@ -110,7 +113,7 @@ def test_files_saved_on_windows_read_as_clean_ones(tmp_path):
 
     loaded = settings.load(saved("c.toml", "steps = 7\nradius = 3\n"), {"steps": 9})
     assert (loaded.steps, loaded.radius) == (9, 3.0)
-    assert text.load(str(saved("d.txt", TEXT)), 8).tokens.tobytes() == TEXT.encode()
+    assert text.load(str(saved("d.txt", TEXT)), 8).tokens[:].tobytes() == TEXT.encode()
 
 
 def test_a_folder_gives_its_visible_text_in_order(tmp_path):
@@ -120,8 +123,8 @@ def test_a_folder_gives_its_visible_text_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
     corpus = text.load(str(tmp_path), 8)
-    assert corpus.tokens.tobytes() == b"1" * 90 + b"2" * 90
-    assert corpus.skipped == (tmp_path / "d.png",)
+    assert corpus.tokens[:].tobytes() == b"1" * 90 + b"2" * 90
+    assert corpus.notices == (f"Files skipped as not UTF-8 text: 1, such as {tmp_path / 'd.png'}",)
 
 
 def test_validation_text_is_never_trained_on():

@@ -1,32 +1,46 @@
+import contextlib
+import functools
 import json
 import os
+import re
 import shutil
+import signal
 import socket
+import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from optax_mup._lab import entry
-from tests.lab import processes
-from tests.lab.helpers import CHEAP, SSO, metrics
+from tests.lab import bucket, processes
+from tests.lab.helpers import CHEAP, SSO, metrics, shard, status, steps_saved
 
 pytestmark = pytest.mark.usefixtures("workspace", "no_run_plots")
 
 
-def in_two_processes(flags, second="", folders=(".", ".")):
-    """Each has two CPU devices and a working folder. Returns the status and output of both."""
+def in_two_processes(
+    flags, second="", folders=(".", "."), setting=contextlib.nullcontext, then=None
+):
+    """Each has two CPU devices and a working folder. Returns the status and output of both.
+
+    `then` is called with the two while they run.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     flags += f" --coordinator {address} --processes 2"
     how = {
         "options": {"jax_num_cpu_devices": 2, "jax_platforms": "cpu"},
         "environment": {"JAX_COORDINATOR_BIND_ADDRESS": address},
+        "setting": setting,
     }
     with (
         processes.started(f"{flags} --process-id 0", "0.log", folders[0], **how) as one,
         processes.started(f"{flags} --process-id 1 {second}", "1.log", folders[1], **how) as two,
     ):
+        if then:
+            then(one, two)
         one.join(240)
         two.join(30)
     return [one.exitcode, two.exitcode], [Path(f"{i}.log").read_text() for i in range(2)]
@@ -51,7 +65,7 @@ def test_two_processes_train_as_one_does(sso_run):
         == 0
     )
     assert json.loads(run.read_text())["validation_loss"] == finished["validation_loss"]
-    assert os.listdir("runs/sso-1/checkpoints") == ["40"]
+    assert steps_saved("runs/sso-1") == [20, 40]
 
     for two, one in zip(metrics("runs/sso-1"), metrics(sso_run.folder), strict=True):
         for key in ("loss", "validation_loss", "worst_ratio"):
@@ -71,10 +85,54 @@ def test_processes_that_share_no_disk_train_without_checkpoints():
     assert not os.listdir("other/run")
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
+def test_a_signal_to_one_process_stops_both_at_one_saved_step():
+    Path("store/mine").mkdir(parents=True)
+    flags = f"{CHEAP} --steps 100000 --mesh-fsdp -1 --checkpoint-every 40 --log-every 1000"
+    run, setting = "store/mine/run", functools.partial(bucket.standing_in, "store")
+
+    def stopped(number, which, ready):
+        def send(*both):
+            while not ready() and both[which].is_alive():
+                time.sleep(0.01)
+            os.kill(both[which].pid, number)
+
+        statuses, printed = in_two_processes(
+            f"{flags} --out gs://mine/run --resume", setting=setting, then=send
+        )
+        assert statuses == [75, 75], printed
+        (step,) = {int(re.search(r"stopped on request after step (\d+)", x)[1]) for x in printed}
+        assert (status(run), steps_saved(run)[-1], metrics(run)[-1]["step"]) == (
+            ("preempted", step, step)
+        )
+        return step, printed[0]
+
+    first, _ = stopped(signal.SIGTERM, 1, lambda: Path(run, "checkpoints/40").exists())
+    # A resumed run gets Ctrl-C while it compiles, before JAX has been told of any step.
+    second, printed = stopped(signal.SIGINT, 0, lambda: status(run) == "running")
+    assert f"Resumed after step {first}" in printed
+    assert 40 <= first < second
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
+def test_each_process_reads_only_its_own_sequences_and_a_bad_one_stops_both():
+    # The second half of the second batch belongs to process 1.
+    starts = np.random.default_rng([0, 1]).integers(9 * 10**6 - 16, size=8)
+    tokens = np.zeros(10**7, int)
+    tokens[starts[-1]] = 999
+    shard("t.bin", tokens)
+    flags = CHEAP.replace("--data text.txt", "--tokens t.bin --vocabulary 256 --mesh-data -1")
+    statuses, printed = in_two_processes(f"{flags} --out a")
+    assert statuses == [1, 1], printed
+    assert "process 1 could not go on" in printed[0]
+    assert "holds the token 999" in printed[1]
+    assert (status("a"), metrics("a")[-1]["step"]) == ("failed", 1)
+
+
 @pytest.mark.parametrize(
     ("second", "messages"),
     [
-        ("--data absent.txt", ["process 1 could not start", "absent.txt"]),
+        ("--data absent.txt", ["process 1 could not go on", "absent.txt"]),
         ("--seed 1", ["differ in their settings"] * 2),
     ],
 )

@@ -1,5 +1,7 @@
 """Each way to compute the model gives what the plain one does."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,9 @@ import pytest
 from flax import nnx
 
 from optax_mup._lab.config import Config
-from optax_mup._lab.train import learner, placement, rules
-from optax_mup._lab.train.model import Mixture, Signals, Transformer
+from optax_mup._lab.train import attention, cross_entropy, learner, placement, rules
+from optax_mup._lab.train.mesh import make_mesh
+from optax_mup._lab.train.model import Attention, Mixture, Signals, Transformer
 from optax_mup._lab.train.paths import by_path
 
 TINY = {"width": 16, "head_size": 8, "context": 8, "batch_size": 4}
@@ -44,14 +47,97 @@ def test_bfloat16_products_leave_the_weights_and_gradients_in_float32():
     products = [
         line for line in loss_and_grads.lower(model).as_text().splitlines() if "dot_general" in line
     ]
-    assert all(line.endswith("bf16>") for line in products)
+    # Attention's logits alone come out in float32.
+    wide = [line for line in products if not line.endswith("bf16>")]
+    assert len(products) > 5 * len(wide)
+    assert all("lhs_precision_type = bf16, rhs_precision_type = bf16" in line for line in wide)
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_remat_gives_the_same_gradients_and_keeps_only_each_blocks_input(scan):
+    plain, again = built(scan_layers=scan), built(scan_layers=scan, remat=True)
+    for a, b in zip(*map(jax.tree.leaves, map(loss_and_grads, (plain, again))), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6)
+
+    def kept(model):
+        tokens = np.zeros((64, 8), np.int32)
+        back = jax.eval_shape(lambda m: jax.vjp(lambda m: m.features(tokens)[0], m)[1], model)
+        return sum(x.size for x in jax.tree.leaves(back)) / (tokens.size * 16)
+
+    assert kept(again) < 7 < 30 < kept(plain)
+
+
+@pytest.mark.parametrize("how", ["xla", "xla_float32"])
+def test_attention_follows_its_equations(how):
+    layer = Attention(Config(**TINY), nnx.Rngs(0), how)
+    x = np.random.default_rng(1).normal(size=(5, 16))
+    w = {path: np.asarray(kernel, float) for path, kernel in by_path(nnx.state(layer)).items()}
+    q, k, v = (np.einsum("td,dhk->htk", x, w[f"{n}/kernel"]) for n in ("query", "key", "value"))
+    turns = np.exp(1j * np.outer(np.arange(5), 1e4 ** -(np.arange(4) / 4)))
+    q, k = ((a[..., :4] + 1j * a[..., 4:]) * turns for a in (q, k))
+    weights = np.tril(np.exp((q @ k.conj().mT).real * 32**0.5 / 8))
+    expected = np.einsum("htk,hkd->td", weights / weights.sum(-1)[..., None] @ v, w["out/kernel"])
+    np.testing.assert_allclose(jax.jit(lambda m: m(x[None]))(layer)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("capability", "changes", "expected"),
+    [
+        ("9.0", {}, "cudnn"),
+        ("10.0", {}, "cudnn"),
+        ("9.0", {"fused_attention": False}, "xla"),
+        ("9.0", {"compute_dtype": "float32"}, "xla"),
+        ("8.0", {"head_size": 4}, "xla"),
+        ("8.0", {"head_size": 256, "width": 256}, "xla"),
+        ("7.5", {}, "xla_float32"),
+        ("gfx942", {}, "xla"),
+    ],
+)
+def test_cudnn_is_chosen_only_where_it_runs(capability, changes, expected):
+    config = Config(**{"compute_dtype": "bfloat16"} | changes)
+    device = SimpleNamespace(compute_capability=capability)
+    assert attention.implementation(config, device) == expected
+
+
+@pytest.mark.parametrize("sizes", [{}, {"mesh_data": 2, "mesh_fsdp": 2, "mesh_tensor": 2}])
+def test_the_loss_in_chunks_and_its_gradients_against_float64(sizes, monkeypatch):
+    if sizes and jax.device_count() < 8:
+        pytest.skip("needs eight devices")
+    # Chunks of 4 tokens, which do not divide any device's share.
+    monkeypatch.setattr(cross_entropy, "MAX_LOGITS", 5 * 50)
+    rng, mesh = np.random.default_rng(0), make_mesh(Config(**TINY | sizes))
+    x, w, y = rng.normal(size=(4, 9, 16)), 8 * rng.normal(size=(16, 50)), TOKENS
+    logits = x @ w
+    chances = np.exp(logits - logits.max(-1, keepdims=True))
+    chances /= chances.sum(-1, keepdims=True)
+    expected = -np.log(np.take_along_axis(chances, y[..., None], -1)).mean()
+    slopes = 3 * (chances - np.eye(50)[y]) / y.size
+    placed = jax.device_put(x, placement.batch_sharding(mesh, 2)), w, y
+    both = jax.value_and_grad(lambda *given: 3 * cross_entropy.in_chunks(*given), (0, 1))
+    loss, (of_x, of_w) = jax.jit(both)(*placed)
+    assert float(loss) == pytest.approx(3 * expected, rel=1e-6)
+    assert float(jax.jit(cross_entropy.in_chunks)(*placed)) == pytest.approx(expected, rel=1e-6)
+    np.testing.assert_allclose(of_x, slopes @ w.T, atol=2e-5)
+    np.testing.assert_allclose(of_w, np.einsum("btd,btv->dv", x, slopes), atol=2e-5)
+
+
+def test_a_large_vocabulary_takes_the_chunks_and_gets_the_same_loss(monkeypatch):
+    loss, grads = loss_and_grads(model := built(layers=1))
+    monkeypatch.setattr(cross_entropy, "MAX_LOGITS", 8 * 32)
+    chunked = jax.jit(lambda m: loss_and_grads.__wrapped__(m))
+    assert "4x8x32x" in loss_and_grads.lower(model).as_text()
+    assert "4x8x32x" not in chunked.lower(model).as_text()
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), chunked(model), (loss, grads)
+    )
 
 
 def test_accumulated_parts_give_the_whole_batchs_gradient():
     def first_moment(parts):
         config = Config(**TINY, layers=1, rule="optax_adamw", accumulation_steps=parts)
-        run = learner.Learner(config, 32, placement.make_mesh(config))
-        return run.step(TOKENS), run.opt_state[0].mu
+        run = learner.Learner(config, 32, make_mesh(config))
+        run.initialize()
+        return run.step(TOKENS.reshape(parts, -1, 9)), run.opt_state[0].mu
 
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-7),

@@ -219,7 +219,7 @@ def test_coord_check(parse, line, expected):
         ("train --steps=", "`--steps` is ''"),
         ("train --vocabulary None", "`--vocabulary` is 'None'"),
         ("train --rule adam", "`--rule` is 'adam', but it should be 'recipe', 'sso'"),
-        ("train --scan-layers c.toml", "`--scan-layers` is 'c.toml'"),
+        ("train --scan-layers maybe", "`--scan-layers` is 'maybe'"),
         ("train --radius nan", "`radius` is nan"),
         ("train --solver subspace --rule muon", "`solver` has no effect on the rule muon"),
         ("sweep --seeds 1 c.toml", "`--seeds` is 'c.toml', but it should be a valid integer"),

@@ -3,18 +3,16 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from optax_mup._lab import entry, settings
+from optax_mup._lab import settings
 from optax_mup._lab.train import checkpoints, folder, learner
 from tests.lab import processes
-from tests.lab.helpers import CHEAP, SSO, metrics, saved
-
-# The seconds that a record holds differ from run to run.
-KEPT = ("step", "loss", "validation_loss", "norms")
+from tests.lab.helpers import CHEAP, SSO, assert_same_run, before_step, main, metrics, saved
 
 pytestmark = [
     pytest.mark.xdist_group("sso_run"),
@@ -22,26 +20,8 @@ pytestmark = [
 ]
 
 
-def main(flags):
-    return entry.main(flags.split())
-
-
-def assert_same_run(one, other):
-    jax.tree.map(np.testing.assert_array_equal, saved(one), saved(other))
-    records = [[[r.get(key) for key in KEPT] for r in metrics(run)] for run in (one, other)]
-    assert records[0] == records[1]
-
-
-def interrupt(monkeypatch, flags, steps):
-    real, left = learner.Learner.step, iter(range(steps))
-
-    def step(self, tokens):
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-        return real(self, tokens)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(learner.Learner, "step", step)
+def interrupt(flags, steps):
+    with before_step(steps + 1, mock.Mock(side_effect=KeyboardInterrupt)):
         assert main(flags) == 130
 
 
@@ -63,7 +43,7 @@ def test_a_run_that_is_killed_three_times_ends_as_an_unbroken_one():
 
 
 def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(sso_run, monkeypatch, capsys):
-    interrupt(monkeypatch, f"{SSO} --out a", 25)
+    interrupt(f"{SSO} --out a", 25)
     assert folder.read_run(Path("a"))["status"] == "interrupted"
     os.rename("a", "b")
     os.rename("text.txt", "moved.txt")
@@ -76,8 +56,8 @@ def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(sso_run, mo
     assert "already finished" in capsys.readouterr().out
 
 
-def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
-    interrupt(monkeypatch, f"{SSO} --out a", 21)
+def test_what_cannot_resume_is_refused_and_loses_nothing(capsys):
+    interrupt(f"{SSO} --out a", 21)
     config, run = Path("a/config.toml").read_text(), Path("a/run.json").read_text()
     Path("other.txt").write_text("another text altogether\n" * 50)
     Path("edited.toml").write_text(config.replace("steps = 40", "steps = 80"))
@@ -115,7 +95,7 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(monkeypatch, capsys):
     with processes.started("train --resume a", "output.txt") as process:
         process.join()
     assert process.exitcode == 1
-    assert "optax-mup: cannot read the checkpoint" in Path("output.txt").read_text()
+    assert "optax-mup: the checkpoint a/checkpoints/20 is damaged" in Path("output.txt").read_text()
     assert metrics("a")[-1]["step"] == 20
     Path("a/run.json").write_text(json.dumps({"format": folder.FORMAT + 1}))
     assert "Upgrade optax-mup" in refusal("train --resume a")
@@ -129,7 +109,8 @@ def test_a_checkpoint_restores_on_another_mesh():
             "params": {"w": jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("fsdp")))}
         }
 
-    checkpoints.Checkpoints(Path("a")).save(3, on(1))
-    restored = checkpoints.Checkpoints(Path("a")).restore(jax.tree.map(lambda x: 0 * x, on(2)))
+    with checkpoints.Checkpoints(Path("a"), 0) as writer:
+        writer.save(3, on(1))
+    restored = checkpoints.read(Path("a"), 3, lambda _: jax.tree.map(lambda x: 0 * x, on(2)))
     assert restored["params"]["w"].sharding == on(2)["params"]["w"].sharding
     np.testing.assert_array_equal(restored["params"]["w"], np.arange(8))

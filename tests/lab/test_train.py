@@ -2,15 +2,17 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from optax_mup._lab import entry, settings
 from optax_mup._lab.train import learner, rules
 from optax_mup._lab.train.paths import by_path
-from tests.lab.helpers import CHEAP, metrics
+from tests.lab.helpers import CHEAP, before_step, main, metrics
 from tests.lab.test_input import CONFIGS
 
 
@@ -39,6 +41,25 @@ def test_a_run_is_repeated_from_its_resolved_config(sso_run):
     shutil.copytree(sso_run.folder, "runs/sso-1")
     assert entry.main(["train", "runs/sso-1/config.toml"]) == 0
     assert [r["loss"] for r in metrics("runs/sso-2")] == [r["loss"] for r in metrics("runs/sso-1")]
+
+
+@pytest.mark.usefixtures("workspace", "no_run_plots")
+def test_tensorboard_reads_each_step_of_a_resumed_run_once(capsys):
+    with before_step(8, mock.Mock(side_effect=KeyboardInterrupt)):
+        assert main(f"{CHEAP} --checkpoint-every 4 --out a") == 130
+    # This one stays open while the run goes back from step 6 to step 4.
+    watching = EventAccumulator("a/tensorboard").Reload()
+    assert watching.Scalars("loss")[-1].step == 6
+    assert main("train --resume a") == 0
+    records, path = metrics("a"), "blocks/0/mlp/up/kernel"
+    for record in records:
+        assert record["tokens_per_second"] == pytest.approx(8 * 16 / record["step_seconds"])
+        record[f"ratio/{path}"] = record["norms"][path]["norm"] / record["norms"][path]["bound"]
+    assert f"{records[-1]['tokens_per_second']:,.0f} tokens/s" in capsys.readouterr().out
+    for board in (EventAccumulator("a/tensorboard").Reload(), watching.Reload()):
+        for tag in ("loss", "learning_rate", "tokens_per_second", f"ratio/{path}"):
+            assert [x.step for x in board.Scalars(tag)] == [r["step"] for r in records]
+            assert [x.value for x in board.Scalars(tag)] == pytest.approx([r[tag] for r in records])
 
 
 @pytest.mark.usefixtures("workspace")

@@ -62,3 +62,26 @@ def test_describe_gives_reasons_and_the_models_duties():
     ]
     assert "seems to have no head" in warning
     assert all(word in duties for word in ("1 / head size", "tied", "sqrt(width)", "1 / layers"))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [mup.sso(0.1), mup.muon(0.1, constraint="post_clip", radius=30.0), mup.recipe(10, radius=3.0)],
+    ids=["sphere", "clip", "recipe"],
+)
+def test_the_scalars_under_jit_are_the_true_ratios(tx):
+    params, state = step_once(tx, PARAMS, PARAMS)
+    scalars, bounds = jax.jit(mup.scalar_diagnostics)(state), mup.diagnostics(state)
+    assert {(x.shape, x.dtype) for x in scalars.values()} == {((), np.dtype("float32"))}
+    true = {"w": ref.norm(params["w"]), "scale": np.abs(params["scale"]).max()}
+    ratios = {f"ratio/{path}": float(true[path] / bounds[path].bound) for path in true}
+    for name, ratio in (ratios | {"worst_ratio": max(ratios.values())}).items():
+        assert float(scalars[name]) == pytest.approx(ratio, rel=0.01)
+
+
+def test_the_scalars_take_a_stacks_worst_slice_and_are_empty_with_no_constraint():
+    stack = {"w": np.float32([0.5, 1.5, 1])[:, None, None] * np.eye(4, dtype=np.float32)}
+    tx = mup.spectral_post_clip(2.0, layout={"*": mup.Rule(in_axes=1, out_axes=2)})
+    expected = {"ratio/w": 0.75, "worst_ratio": 0.75}
+    assert jax.tree.map(float, mup.scalar_diagnostics(tx.init(stack))) == pytest.approx(expected)
+    assert mup.scalar_diagnostics(mup.muon(0.1).init(PARAMS)) == {}

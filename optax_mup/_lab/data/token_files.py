@@ -70,7 +70,7 @@ def load(tokens: str, vocabulary: int | None, context: int, headers: bool = True
     source = storage.on_disk(tokens, "tokens")
     train, held, unused = _sorted_out(source)
     parts = [Shards([shards.describe(f, headers) for f in own]) for own in (train, held) if own]
-    least, first, salt = (context + 1) * (1 if held else HELD_OUT_PARTS), parts[0].shards[0], 0
+    least, salt = (context + 1) * (1 if held else HELD_OUT_PARTS), 0
     for part in parts:
         if len(part) < least:
             raise UserError(
@@ -81,7 +81,9 @@ def load(tokens: str, vocabulary: int | None, context: int, headers: bool = True
         for shard, start in zip(part.shards[1:], part.starts[1:], strict=False):
             if shard.size:
                 salt = zlib.crc32(part[start : start + _SUMMED_OF_EACH].data, salt)
-    if other := next((s for p in parts for s in p.shards if s.size and s.dtype != first.dtype), 0):
+    filled = [shard for part in parts for shard in part.shards if shard.size]
+    first = filled[0]
+    for other in (shard for shard in filled if shard.dtype != first.dtype):
         raise UserError(
             f"{first.file} holds {first.dtype.name} and {other.file} holds {other.dtype.name}. "
             "Name the files of one tokenizer, saved in one type."

@@ -20,23 +20,20 @@ _summaries: Any = summary_pb2
 
 
 def _framed(**fields: Any) -> bytes:
-    event = _events.Event(**fields).SerializeToString()
+    event = _events.Event(wall_time=time.time(), **fields).SerializeToString()
     parts = (struct.pack("<Q", len(event)), event)
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
-def opening() -> bytes:
-    """A new start tells a TensorBoard that is open to forget the steps that it has read."""
+def opening(done: int) -> bytes:
+    """Tells TensorBoard to drop what earlier files hold of the steps after `done`."""
     start = _events.SessionLog(status=_events.SessionLog.START)
-    now = time.time()
-    return _framed(wall_time=now, file_version="brain.Event:2") + _framed(
-        wall_time=now, step=0, session_log=start
-    )
+    return _framed(file_version="brain.Event:2") + _framed(step=done + 1, session_log=start)
 
 
-def of_record(record: Record, wall_time: float) -> bytes:
+def of_record(record: Record) -> bytes:
     scalars = {key: value for key, value in record.items() if key not in _NOT_SHOWN}
     scalars |= {f"ratio/{path}": n["norm"] / n["bound"] for path, n in record["norms"].items()}
     values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
     summary = _summaries.Summary(value=values)
-    return _framed(wall_time=wall_time, step=record["step"], summary=summary)
+    return _framed(step=record["step"], summary=summary)

@@ -93,19 +93,14 @@ class FolderLog(Log):
 
     def rewind(self, step: int) -> None:
         super().rewind(step)
-        board, now = self.path / "tensorboard", time.time()
+        board, lines = self.path / "tensorboard", "".join(map(to_json, self.records))
         with storage.writing(board):
             storage.make_folder(board)
-            for old in board.glob("events.out.tfevents.*.optax-mup"):
-                old.unlink()
-        start = now - (self.records[-1].get("seconds", 0) if self.records else 0)
-        shown = b"".join(events.of_record(r, start + r.get("seconds", 0)) for r in self.records)
-        lines = "".join(map(to_json, self.records))
+        # TensorBoard reads a folder's files in order of name, so each start adds a later one.
+        name = f"events.out.tfevents.{time.time():.6f}"
         self._files = [
             storage.GrowingFile(self.path / "metrics.jsonl", lines.encode()),
-            storage.GrowingFile(
-                board / f"events.out.tfevents.{now:.6f}.optax-mup", events.opening() + shown
-            ),
+            storage.GrowingFile(board / name, events.opening(step)),
         ]
 
     def _flush(self) -> None:
@@ -118,7 +113,7 @@ class FolderLog(Log):
         super().append(record)
         metrics, board = self._files
         metrics.append(to_json(record).encode())
-        board.append(events.of_record(record, time.time()))
+        board.append(events.of_record(record))
         if flush or time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self._flush()
 

@@ -36,7 +36,7 @@ def _numbers(prompt: str) -> list[int]:
     if not (words and all(word.isdecimal() for word in words)):
         raise UserError(
             "the run was trained on tokens. Give `--prompt` their numbers, or name their "
-            "`--tokenizer`, such as gpt2."
+            "`--tokenizer`, such as openai-community/gpt2."
         )
     return [int(word) for word in words]
 
@@ -48,9 +48,11 @@ def _tokenizer(name: str) -> _Codec:
         raise UserError("`--tokenizer` needs one more package: `pip install tokenizers`.") from None
     try:
         if name.endswith(".json"):
-            found = Tokenizer.from_file(str(storage.locate(name)))
+            found: Any = Tokenizer.from_file(str(storage.locate(name)))
         else:
             found = Tokenizer.from_pretrained(name)
+        # From version 1.0, a tokenizer has to be compiled before it is used.
+        found = found.compile() if hasattr(found, "compile") else found
     except Exception as error:  # It raises a bare `Exception`.
         raise UserError(
             f"cannot load the tokenizer {name}: {storage.reason(error)}. Give a tokenizer.json, or "

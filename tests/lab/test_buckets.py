@@ -1,0 +1,104 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from optax_mup._lab import entry
+from optax_mup._lab.train import learner
+from tests.lab import bucket
+from tests.lab.helpers import (
+    CHEAP,
+    assert_same_run,
+    before_step,
+    main,
+    metrics,
+    status,
+    steps_saved,
+)
+
+pytestmark = pytest.mark.usefixtures("no_run_plots")
+FLAGS, RUN = f"{CHEAP} --checkpoint-every 2", "store/mine/a/run"
+
+
+@pytest.fixture(autouse=True)
+def _bucket(workspace):
+    Path("store/mine").mkdir(parents=True)
+    with bucket.standing_in("store"):
+        yield
+    assert not Path("gs:").exists()
+
+
+def test_a_run_in_a_bucket_stops_resumes_and_is_sampled(capsys):
+    with before_step(5, lambda: signal.raise_signal(signal.SIGTERM)):
+        assert main(f"{FLAGS} --out gs://mine/a/run/ --resume") == 75
+    assert (status(RUN), steps_saved(RUN), metrics(RUN)[-1]["step"]) == ("preempted", [4, 5], 5)
+    assert main(f"{FLAGS} --out gs://mine/a/run") == 1
+    assert "add `--resume`" in capsys.readouterr().err
+
+    # A checkpoint that a kill cut short has its final name, but no commit file.
+    shutil.copytree(f"{RUN}/checkpoints/5", f"{RUN}/checkpoints/6")
+    os.remove(f"{RUN}/checkpoints/6/commit_success.txt")
+    Path(RUN, "checkpoints/5/default/manifest.ocdbt").write_text("damaged")
+    assert main("train --resume gs://mine/a/run") == 0
+    printed = capsys.readouterr().out
+    assert "gs://mine/a/run/checkpoints/5 is damaged" in printed
+    assert "Resumed after step 4" in printed
+    assert Path(RUN, "damaged-checkpoint-5/commit_success.txt").exists()
+    assert (status(RUN), steps_saved(RUN)) == ("finished", [8, 10])
+    assert len(os.listdir(f"{RUN}/tensorboard")) == 2
+
+    assert main("train gs://mine/a/run/config.toml --out local") == 0
+    assert_same_run(RUN, "local")
+    capsys.readouterr()
+    texts = [
+        (main(f"sample {run}"), capsys.readouterr().out) for run in ("local", "gs://mine/a/run")
+    ]
+    assert texts[0] == texts[1]
+
+
+def test_a_run_that_another_has_taken_writes_no_more(capsys):
+    def taken():
+        Path(RUN, ".lock").write_text("another process")
+
+    with before_step(3, taken):
+        assert main(f"{FLAGS} --out gs://mine/a/run") == 1
+    assert "another process has resumed gs://mine/a/run" in capsys.readouterr().err
+    assert (status(RUN), steps_saved(RUN), metrics(RUN)[-1]["step"]) == ("running", [2], 2)
+
+
+def test_an_experiment_in_a_bucket(monkeypatch, capsys):
+    flags = CHEAP.replace("train", "sweep").replace("--learning-rate", "--learning-rates")
+    assert main(f"{flags} --out gs://mine/sweep") == 0
+    assert json.loads(Path("store/mine/sweep/results.json").read_text())["results"]
+    assert Path("store/mine/sweep/plot.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.delattr(learner.Learner, "step")
+    assert main(f"{flags} --out gs://mine/sweep") == 0
+    assert "(done before)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--out s3://mine/run", "neither a local path nor gs://"),
+        ("--out gcs://mine/run", "neither a local path nor gs://"),
+        ("--out gs:/mine/run", "neither a local path nor gs://"),
+        ("--out gs://", "neither a local path nor gs://"),
+        ("--resume https://example.com/run", "neither a local path nor gs://"),
+        ("--out gs://theirs/run", "gs://theirs/run: Anonymous caller"),
+        ("--resume gs://theirs/run", "Anonymous caller"),
+        ("--resume gs://mine/absent", "holds no run"),
+        ("--out gs://mine/full", "never overwritten"),
+        ("--data gs://mine/full", "Copy or mount it"),
+    ],
+)
+def test_refusals(flags, message, capsys):
+    Path("store/mine/full").mkdir()
+    Path("store/mine/full/notes.txt").write_text("mine")
+    assert entry.main(f"{CHEAP} {flags}".split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert sorted(os.listdir()) == ["store", "text.txt"]
+    assert [path.name for path in Path("store").rglob("*.*")] == ["notes.txt"]

@@ -1,0 +1,60 @@
+"""`--dry-run`, and the counts that it prints."""
+
+import os
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import flops
+from optax_mup._lab.config import Config
+from optax_mup._lab.train import learner, sizes
+from tests.lab import processes
+from tests.lab.helpers import CHEAP, main
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+@pytest.mark.parametrize("experts", [0, 3])
+def test_the_counts_are_those_of_the_traced_model(experts):
+    config = Config(width=64, layers=3, context=24, batch_size=2, experts=experts)
+    graph, params = learner.blank_model(config, 100)
+    assert sizes.parameters(config, 100) == sum(x.size for x in jax.tree.leaves(params))
+    step = jax.jit(jax.grad(lambda p: learner.loss(graph, p, np.zeros((2, 25), np.int32))))
+    counted = flops.matmul_flops(step.trace(params).jaxpr)
+    assert sizes.flops(config, 100) == pytest.approx(counted, rel=1e-3)
+
+
+def test_a_dry_run_of_a_model_too_large_for_this_machine(monkeypatch, capsys):
+    monkeypatch.delattr(learner, "new_model")
+    monkeypatch.setattr(sizes, "capacity", lambda _: 10**10)
+    big = "--width 8192 --head-size 128 --layers 32 --scan-layers --vocabulary 50304"
+    assert main(f"{CHEAP} --dry-run {big} --mesh-fsdp 2") == 0
+    printed = capsys.readouterr().out
+    count = 12 * 32 * 8192**2 + 2 * 50304 * 8192 + 65 * 8192
+    assert f"Parameters: {count:,}" in printed
+    total, weights, state = map(float, re.findall(r"([\d.]+) GB", printed)[:3])
+    # Adam has two moments.
+    assert (weights, state) == pytest.approx((2 * count / 1e9, 4 * count / 1e9), rel=0.005)
+    assert total > weights + state
+    assert "does not fit here" in printed
+    assert os.listdir() == ["text.txt"]
+
+
+def test_a_dry_run_plans_for_more_devices_than_there_are():
+    flags = f"{CHEAP} --distributed --mesh-fsdp -1 --batch-size 16 --dry-run --devices 16"
+    with processes.started(flags, "log") as process:
+        process.join()
+    with open("log") as log:
+        assert "Mesh: data 1, fsdp 16, tensor 1" in log.read()
+    assert process.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--devices 4", "is for `--dry-run`"), ("--dry-run --width 1000000", "which none has")],
+)
+def test_refusals(flags, message, capsys):
+    assert main(f"{CHEAP} {flags}") == 1
+    assert message in capsys.readouterr().err
