@@ -27,7 +27,9 @@ _USABLE_BYTES = 0.75 * h100.DEVICE["device_memory_size"]
 
 def row(config: Config, devices: int) -> dict[str, str]:
     vocabulary = config.vocabulary or BYTES
-    learner = Learner(config, vocabulary, make_mesh(config, h100.cards(devices)))
+    mesh = make_mesh(config, h100.cards(devices))
+    learner = Learner(config, vocabulary, mesh)
+    estimate = sizes.gpu_estimate(config, learner.params, learner.opt_state, mesh)
     # JAX asks the installed cuDNN for its version while it traces. Compiling does not need it.
     with mock.patch.object(fused_attention_stablehlo, "check_cudnn_version", return_value=91000):
         compiled = learner.compiled_step
@@ -43,6 +45,7 @@ def row(config: Config, devices: int) -> dict[str, str]:
         "parameters": f"{sizes.parameters(config, vocabulary) / 1e6:,.0f}M",
         "tokens": f"{config.batch_size * config.context:,}",
         "GB a device": f"{peak / 1e9:.1f}",
+        "estimate": f"{estimate / 1e9:.1f}",
         "fits": "yes" if peak <= _USABLE_BYTES else "no",
         "model TFLOP": f"{sizes.flops(config, vocabulary) / devices / 1e12:.0f}",
         "compiled TFLOP": f"{sum(step[kind] for kind in hlo.PEAK_FLOPS) / 1e12:.0f}",
@@ -58,8 +61,10 @@ def main() -> None:
     parser.add_argument("--only", choices=list(_SHIPPED), help="one of the shipped configs")
     parser.add_argument("--devices", type=int, help="in place of the number that it names")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="as in TOML")
+    parser.add_argument("--rule", help="in place of the config's")
     given = parser.parse_args()
     changes: dict[str, Any] = tomllib.loads("\n".join(given.set))
+    changes |= {"rule": given.rule} if given.rule else {}
     rows = {
         name: row(
             settings.load(Path(__file__).parents[1] / f"configs/{name}.toml", changes),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from optax_mup._lab import settings
+from optax_mup._lab import settings, terminal
 from optax_mup._lab.commands import Compare, CoordCheck, Grid, Sample, Sweep, Train
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments import plan
@@ -60,6 +60,7 @@ def _experiment(command: type[Grid], files: Sequence[Path], flags: dict[str, Any
 
 def run(arguments: Sequence[str]) -> None:
     command, files, flags = parse(arguments)
+    terminal.hide_repeated_errors()
     if issubclass(command, Grid):
         _experiment(command, files, flags)
     elif command is Sample:

@@ -46,7 +46,9 @@ def on_disk(text: str, key: str) -> Path:
 def reason(error: BaseException) -> str:
     """Why a read or a write failed, in one line."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-    return text.splitlines()[0][:200].rstrip(".")
+    # TensorStore puts several long paths before the cause, and its own source files after it.
+    short = re.sub(r' "[^"]*/[^"]*"| \[(source locations|tensorstore_spec|os_error).*', "", text)
+    return short.splitlines()[0][:200].rstrip(".")
 
 
 @contextlib.contextmanager

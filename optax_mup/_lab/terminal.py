@@ -1,7 +1,27 @@
 """What the commands show while they work."""
 
+import logging
+import sys
+from typing import Any
+
 from rich import progress
 from rich.console import Console
+
+
+def _report_unraisable(failure: Any) -> None:
+    # Orbax 0.12 closes its event loop as soon as one array fails, and then every read or write that
+    # ends later raises in a thread. A Ctrl-C that Python drops is acted on by `stopping.py`.
+    too_late = str(failure.exc_value) == "Event loop is closed"
+    if not (too_late or failure.exc_type is KeyboardInterrupt):
+        sys.__unraisablehook__(failure)
+
+
+def hide_repeated_errors() -> None:
+    """The command reports each failure in one line, so pages of tracebacks would only bury it."""
+    # Orbax logs a failure before it raises it, and its event loop logs one for each other array.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unraisable
 
 
 def console() -> Console:

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import signal
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,11 @@ def sso_run(tmp_path_factory):
     with contextlib.chdir(root), contextlib.redirect_stdout(io.StringIO()) as printed:
         assert entry.main([*SSO.split(), "--data", name]) == 0
     return Finished(root / "runs/sso-1", printed.getvalue())
+
+
+@pytest.fixture(autouse=True)
+def _pytest_sees_unraisable_errors_again(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
 
 
 @pytest.fixture

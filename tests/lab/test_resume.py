@@ -90,12 +90,12 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(capsys):
 
     for file in Path("a/checkpoints/20").rglob("manifest.ocdbt"):
         file.write_bytes(b"")
-    # Orbax closes its event loop as soon as one read fails, and each read that ends later raises
-    # "Event loop is closed" in a thread. In a process of their own they cannot hit a later test.
+    # In a process of its own, so that whatever Orbax's threads print until its exit is seen.
     with processes.started("train --resume a", "output.txt") as process:
         process.join()
     assert process.exitcode == 1
     assert "optax-mup: the checkpoint a/checkpoints/20 is damaged" in Path("output.txt").read_text()
+    assert "Traceback" not in Path("output.txt").read_text()
     assert metrics("a")[-1]["step"] == 20
     Path("a/run.json").write_text(json.dumps({"format": folder.FORMAT + 1}))
     assert "Upgrade optax-mup" in refusal("train --resume a")

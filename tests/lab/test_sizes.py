@@ -2,14 +2,17 @@
 
 import os
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 from benchmarks import flops
+from optax_mup._lab import settings
 from optax_mup._lab.config import Config
 from optax_mup._lab.train import learner, sizes
+from optax_mup._lab.train.mesh import make_mesh
 from tests.lab import processes
 from tests.lab.helpers import CHEAP, main
 
@@ -34,20 +37,32 @@ def test_a_dry_run_of_a_model_too_large_for_this_machine(monkeypatch, capsys):
     printed = capsys.readouterr().out
     count = 12 * 32 * 8192**2 + 2 * 50304 * 8192 + 65 * 8192
     assert f"Parameters: {count:,}" in printed
-    total, weights, state = map(float, re.findall(r"([\d.]+) GB", printed)[:3])
+    weights, state, total = map(float, re.findall(r"([\d.]+) GB", printed)[:3])
     # Adam has two moments.
     assert (weights, state) == pytest.approx((2 * count / 1e9, 4 * count / 1e9), rel=0.005)
     assert total > weights + state
-    assert "does not fit here" in printed
+    assert "does not fit in the 10.00 GB here" in printed
     assert os.listdir() == ["text.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "compiled_for_h100s"), [("h100", 1, 37.1e9), ("h100x8", 8, 32.9e9)]
+)
+def test_the_estimate_for_a_gpu_is_near_the_compilers_figure(name, devices, compiled_for_h100s):
+    if jax.device_count() < devices:
+        pytest.skip(f"needs {devices} devices")
+    config = settings.load(Path(__file__).parents[2] / f"configs/{name}.toml", {})
+    mesh = make_mesh(config, jax.devices()[:devices])
+    shapes = learner.Learner(config, config.vocabulary, mesh)
+    estimate = sizes.gpu_estimate(config, shapes.params, shapes.opt_state, mesh)
+    assert estimate == pytest.approx(compiled_for_h100s, rel=0.1)
 
 
 def test_a_dry_run_plans_for_more_devices_than_there_are():
     flags = f"{CHEAP} --distributed --mesh-fsdp -1 --batch-size 16 --dry-run --devices 16"
     with processes.started(flags, "log") as process:
         process.join()
-    with open("log") as log:
-        assert "Mesh: data 1, fsdp 16, tensor 1" in log.read()
+    assert "Mesh: data 1, fsdp 16, tensor 1" in Path("log").read_text()
     assert process.exitcode == 0
 
 

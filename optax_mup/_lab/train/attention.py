@@ -15,6 +15,12 @@ Implementation = Literal["xla", "xla_float32", "cudnn"]
 _BY_HEAD = PartitionSpec(BATCH_AXES, None, "tensor")
 
 
+def can_fuse(config: Config) -> bool:
+    """Whether cuDNN takes these shapes and types on every GPU from Ampere on."""
+    fits = config.head_size % 8 == 0 and config.head_size <= 128 and config.context % 2 == 0
+    return fits and config.fused_attention and config.compute_dtype == "bfloat16"
+
+
 def implementation(config: Config, device: Any) -> Implementation:
     """Only cuDNN's never stores the logits, which grow with the square of the context.
 
@@ -27,8 +33,7 @@ def implementation(config: Config, device: Any) -> Implementation:
     if int(major) < 8:
         # For bfloat16, JAX asks for a kind of product that GPUs before Ampere do not have.
         return "xla_float32"
-    fits = config.head_size % 8 == 0 and config.head_size <= 128 and config.context % 2 == 0
-    return "cudnn" if fits and config.fused_attention else "xla"
+    return "cudnn" if can_fuse(config) else "xla"
 
 
 def attend(query: Array, key: Array, value: Array, scale: float, how: Implementation) -> Array:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -136,8 +135,6 @@ class Checkpoints:
 
     def __init__(self, run: Path, done: int) -> None:
         """`done` is the step that the run goes on from."""
-        # Orbax logs each failure with its traceback, and then raises it as well.
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
         with cluster.together():
             if cluster.leads():
                 _set_aside(run, (step for step in saved_steps(run) if step > done))

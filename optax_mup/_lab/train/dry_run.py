@@ -1,26 +1,21 @@
 """`optax-mup train --dry-run`: compiles a step, and says what it needs."""
 
-import math
 from typing import Any
 
 import jax
-import numpy as np
+from jax.sharding import Mesh
+from rich.console import Console
 
 from optax_mup._lab import terminal
 from optax_mup._lab.config import BYTES, Config
 from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import cluster, sizes
+from optax_mup._lab.train import attention, cluster, sizes
 from optax_mup._lab.train.learner import Learner
 from optax_mup._lab.train.mesh import describe, make_mesh
 
 # A step that needs a terabyte a device is not worth the minutes that compiling it could take.
 _HOPELESS_BYTES = 10**12
-
-
-def _bytes_a_device(tree: Any) -> int:
-    shards = ((x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree))
-    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shards)
 
 
 def _stand_ins(count: int) -> list[Any]:
@@ -29,6 +24,21 @@ def _stand_ins(count: int) -> list[Any]:
         jax.config.update("jax_num_cpu_devices", count)
     jax.config.update("jax_platforms", "cpu")
     return jax.devices("cpu")[:count]
+
+
+def _memory(console: Console, learner: Learner, mesh: Mesh, here: bool) -> None:
+    config, size = learner.config, sizes.gigabytes
+    weights, state = map(sizes.bytes_a_device, (learner.params, learner.opt_state))
+    console.print(f"Memory a device: {size(weights)} of weights, {size(state)} of optimizer state")
+    device, peak = mesh.local_devices[0], sizes.peak_bytes(learner.compiled_step)
+    line = f"  In a step, as compiled for {device.device_kind}: {size(peak)}"
+    if here and (limit := sizes.capacity(mesh)):
+        line += f". It {'fits' if peak <= limit else 'does not fit'} in the {size(limit)} here"
+    console.print(line)
+    # A CPU stores attention's logits and widens bfloat16, so its figure says little of a GPU's.
+    if device.platform == "cpu" and attention.can_fuse(config) and not config.experts:
+        estimate = sizes.gpu_estimate(config, learner.params, learner.opt_state, mesh)
+        console.print(f"  In a step, estimated for a GPU with fused attention: {size(estimate)}")
 
 
 def dry_run(config: Config, devices: int | None) -> None:
@@ -55,18 +65,4 @@ def dry_run(config: Config, devices: int | None) -> None:
             f"the run needs at least {sizes.gigabytes(least)} a device, which none has. Make the "
             "model or the batch smaller, or the mesh larger."
         )
-    learner = Learner(config, vocabulary, mesh)
-    weights, state = _bytes_a_device(learner.params), _bytes_a_device(learner.opt_state)
-    peak = sizes.peak_bytes(learner.compiled_step)
-    console.print(
-        f"Memory a device: {sizes.gigabytes(peak)}, of which {sizes.gigabytes(weights)} are "
-        f"weights and {sizes.gigabytes(state)} the optimizer's state"
-    )
-    if mesh.local_devices[0].platform == "cpu":
-        console.print(
-            "The rest is as compiled for a CPU. A GPU or a TPU needs another amount, and far less "
-            "with fused attention."
-        )
-    if not devices and (limit := sizes.capacity(mesh)):
-        verdict = "fits" if peak <= limit else "does not fit"
-        console.print(f"It {verdict} here, where a device has {sizes.gigabytes(limit)}.")
+    _memory(console, Learner(config, vocabulary, mesh), mesh, here=not devices)

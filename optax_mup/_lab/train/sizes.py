@@ -1,7 +1,9 @@
 """What a config needs, in parameters, FLOPs and memory, and whether the devices have it."""
 
+import math
 from typing import Any
 
+import jax
 import psutil
 from jax.sharding import Mesh
 
@@ -9,6 +11,9 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 
 _FLOAT32 = 4
+# Fitted to steps compiled for H100s: what a block keeps for the backward pass, for each token and
+# feature, and what the loss holds. `make h100-trainer` sets the estimate beside the compiler's.
+_BLOCK_BYTES, _LOSS_BYTES = 52, 1.5e9
 LESS_MEMORY = (
     "Make the model smaller or raise `mesh_fsdp`; for the batch, raise `accumulation_steps` or set "
     "`remat`. `--dry-run` shows the sizes."
@@ -46,15 +51,35 @@ def capacity(mesh: Mesh) -> int | None:
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
+def _tokens_at_once(config: Config, mesh: Mesh) -> int:
+    return config.part_size * config.context // (mesh.shape["data"] * mesh.shape["fsdp"])
+
+
 def least_bytes(config: Config, vocabulary: int, mesh: Mesh) -> int:
     """A floor for one device, known before anything is traced.
 
-    It counts the weights, their momenta and the input of each block.
+    It counts the weights, their momenta, the batch and the input of each block.
     """
     weights = 2 * parameters(config, vocabulary) // (mesh.shape["fsdp"] * mesh.shape["tensor"])
-    tokens = config.batch_size * config.context // (mesh.shape["data"] * mesh.shape["fsdp"])
-    inputs = tokens // config.accumulation_steps * config.layers * config.width
-    return _FLOAT32 * (weights + tokens + inputs)
+    of_token = config.accumulation_steps + config.layers * config.width
+    return _FLOAT32 * (weights + _tokens_at_once(config, mesh) * of_token)
+
+
+def bytes_a_device(tree: Any) -> int:
+    shards = ((x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree))
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
+
+
+def gpu_estimate(config: Config, params: Any, opt_state: Any, mesh: Mesh) -> float:
+    """A device's bytes in bfloat16 with fused attention, for planning where there is no GPU."""
+    weights, state = bytes_a_device(params), bytes_a_device(opt_state)
+    gradients = weights * (2 if config.accumulation_steps > 1 else 1)
+    kept = _BLOCK_BYTES * config.layers
+    if config.remat:
+        kept = _FLOAT32 * config.layers + _BLOCK_BYTES
+    activations = _tokens_at_once(config, mesh) * config.width * kept
+    # The weights have a copy in bfloat16.
+    return 1.5 * weights + state + gradients + activations + _LOSS_BYTES
 
 
 def peak_bytes(compiled: Any) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -52,10 +51,6 @@ def watched() -> Iterator[Requests]:
     def terminate(*_: Any) -> None:
         requests.terminated = True
 
-    def dropped(failure: Any) -> None:
-        if failure.exc_type is not KeyboardInterrupt:
-            report(failure)
-
     # `jax.distributed.initialize` has set a handler for SIGTERM, which tells the other processes.
     handlers = {signal.SIGINT: interrupt} | ({} if cluster else {signal.SIGTERM: terminate})
     # Only the main thread may set handlers.
@@ -65,6 +60,4 @@ def watched() -> Iterator[Requests]:
         for number, handler in handlers.items():
             if signal.getsignal(number) != signal.SIG_IGN:
                 undo.callback(signal.signal, number, signal.signal(number, handler))
-        report, sys.unraisablehook = sys.unraisablehook, dropped
-        undo.callback(setattr, sys, "unraisablehook", report)
         yield requests
