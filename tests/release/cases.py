@@ -1,5 +1,7 @@
 """What is pinned of a release. The files in `format-1` hold what commit 787ad7b made of it.
 
+Those in `bef351c` hold what that commit made of the optimizers that it added.
+
 Never write those files again: they stand for users' programs and checkpoints. To pin a later
 release, give `record` a new folder.
 """
@@ -57,6 +59,13 @@ OPTIMIZERS = {
     "renormalize": _chained(mup.renormalize, estimator="power"),
     "renormalize-rms": _chained(mup.renormalize, norm="rms"),
 }
+BEF351C = Path(__file__).with_name("bef351c")
+ADDED = {
+    "recipe": lambda: mup.recipe(10, layout=LAYOUT),
+    "fine_tune": _ready(mup.fine_tune),
+    "hyperball-published": _ready(mup.hyperball, variant="published"),
+    "whitened": lambda: optax.chain(mup.scale_by_whitened_msign(layout=LAYOUT), optax.scale(-RATE)),
+}
 TRAINER_MODELS = {
     "plain": {},
     "scanned": {"scan_layers": True},
@@ -88,9 +97,9 @@ def trainer_specs(name):
     return specs(learner.blank_model(config, 256)[1], rules.layout(config))
 
 
-def record(folder):
+def record(folder, optimizers):
     arrays = {f"drawn{path}": x for path, x in named(drawn()).items()}
-    for name, make in OPTIMIZERS.items():
+    for name, make in optimizers.items():
         tx, params = make(), drawn()
         step, now = stepper(tx), (params, tx.init(params))
         for i in range(STEPS):

@@ -14,25 +14,30 @@ from tests import references as ref
 from tests.helpers import stepper
 from tests.release import cases
 
-API = json.loads((cases.FORMAT_1 / "api.json").read_text(encoding="utf-8"))
+API, LATER_API = (
+    json.loads((folder / "api.json").read_bytes()) for folder in (cases.FORMAT_1, cases.BEF351C)
+)
 
 
-def stored(prefix):
-    with np.load(cases.FORMAT_1 / "states.npz") as arrays:
+def stored(prefix, folder=cases.FORMAT_1):
+    with np.load(folder / "states.npz") as arrays:
         return {k.removeprefix(prefix): arrays[k] for k in arrays if k.startswith(prefix)}
 
 
-@pytest.mark.parametrize("name", API["signatures"])
-def test_a_signature_only_gains_optional_keywords(name):
-    released, now = API["signatures"][name], cases.signature(name)
+@pytest.mark.parametrize(
+    ("name", "released"), [*API["signatures"].items(), *LATER_API["signatures"].items()]
+)
+def test_a_signature_only_gains_optional_keywords(name, released):
+    now = cases.signature(name)
     assert [given for given in now if given in released] == released
     for added in set(now) - set(released):
         assert added.startswith("KEYWORD_ONLY")
         assert "_empty" not in added
 
 
-def test_the_trainers_keys_keep_their_defaults():
-    assert {key: Config.model_fields[key].default for key in API["config"]} == API["config"]
+@pytest.mark.parametrize("released", [API["config"], LATER_API["config"]])
+def test_the_trainers_keys_keep_their_defaults(released):
+    assert {key: Config.model_fields[key].default for key in released} == released
 
 
 @pytest.mark.parametrize("name", API["trainer"])
@@ -44,9 +49,11 @@ def test_initialize_draws_the_same():
     chex.assert_trees_all_close(cases.named(cases.drawn()), stored("drawn"), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", cases.OPTIMIZERS)
+@pytest.mark.parametrize("name", cases.OPTIMIZERS | cases.ADDED)
 def test_a_saved_state_restores_and_gives_the_same_next_step(name):
-    tx, saved, expected = cases.OPTIMIZERS[name](), stored(f"{name} saved"), stored(f"{name} next")
+    folder = cases.BEF351C if name in cases.ADDED else cases.FORMAT_1
+    tx = (cases.OPTIMIZERS | cases.ADDED)[name]()
+    saved, expected = stored(f"{name} saved", folder), stored(f"{name} next", folder)
     target = jax.eval_shape(lambda p: (p, tx.init(p)), cases.gradients(0))
     chex.assert_trees_all_equal_shapes_and_dtypes(cases.named(target), saved)
     restored = jax.tree.unflatten(jax.tree.structure(target), map(saved.get, cases.named(target)))
