@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -92,11 +93,16 @@ def install(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "my content")
     monkeypatch.setattr(mup.__spec__, "origin", None)
 
-    def run(status=0):
-        done = subprocess.CompletedProcess([], status, stderr="no room")
-        with mock.patch("subprocess.run", return_value=done) as pip:
+    def run(failing=None):
+        asked = []
+
+        def python(command, **_):
+            asked.extend(command[4:])
+            return subprocess.CompletedProcess(command, failing in command, stderr="no room")
+
+        with mock.patch("subprocess.run", python):
             exec(code, {})
-        return Path(pip.call_args.args[0][-3])
+        return asked
 
     return run
 
@@ -107,13 +113,18 @@ def test_a_notebook_asks_for_a_wheel_on_colab(install, monkeypatch):
     wheel = Path("optax_mup-1-py3-none-any.whl").absolute()
     for name in ("google.colab", "google.colab.files"):
         monkeypatch.setitem(sys.modules, name, mock.Mock(upload=wheel.touch))
-    assert install() == wheel
+    assert install() == [str(wheel), "matplotlib"]
+    assert install(failing="import flax.nnx")[2:] == [
+        "--upgrade",
+        "flax",
+        f"jax=={jax.__version__}",
+    ]
     with pytest.raises(RuntimeError, match="no room"):
-        install(status=1)
+        install(failing="pip")
 
 
 @pytest.mark.parametrize("clone", ["optax-mup", "optax_mup", "optax-mup-main", ".."])
 def test_a_notebook_finds_a_clone(install, clone):
     Path(clone, "optax_mup").mkdir(parents=True)
     Path(clone, "optax_mup/__init__.py").touch()
-    assert install().samefile(clone)
+    assert Path(install()[0]).samefile(clone)

@@ -24,6 +24,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"optax-mup: {error}", file=sys.stderr)
         return error.exit_status
+    except ImportError as error:
+        # Pip leaves an old Flax beside a JAX that it cannot load under, as on some Colab images.
+        cause = str(error).partition("\n")[0]
+        print(
+            f"optax-mup: the installed packages do not work together: {cause}. Run "
+            "`pip install --upgrade flax orbax-checkpoint`.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("optax-mup: interrupted.", file=sys.stderr)
         return 130
