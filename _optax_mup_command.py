@@ -6,6 +6,7 @@ has to work by then.
 
 import os
 import signal
+import sys
 from types import FrameType
 
 
@@ -22,4 +23,9 @@ def main() -> int:
         signal.signal(signal.SIGINT, _exit_at_once)
     from optax_mup._lab import entry
 
-    return entry.main()
+    status = entry.main()
+    if status == 128 + signal.SIGINT:
+        # XLA may still be compiling in a thread, which crashes if the interpreter is torn down.
+        sys.stdout.flush()
+        os._exit(status)
+    return status

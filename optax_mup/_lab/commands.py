@@ -73,7 +73,7 @@ class Sample(Command):
     )
     length: int = Field(default=200, ge=1, le=10**5, description="tokens to add")
     temperature: float = Field(
-        default=0.8, ge=0, description="divides the logits; 0 takes the likeliest token"
+        default=0.8, ge=0, le=1000, description="divides the logits; 0 takes the likeliest token"
     )
     seed: int = Field(default=0, ge=0, lt=2**31, description="of the draws")
     tokenizer: str | None = Field(

@@ -1,10 +1,11 @@
 """The `optax-mup` command. It imports nothing optional, so that it can say what is missing."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 
-from optax_mup._lab.errors import UserError
+from optax_mup._lab.errors import Stranding, UserError
 
 _TRAIN_EXTRA = ("flax", "pydantic", "tomli_w", "rich", "matplotlib", "orbax", "filelock", "tyro")
 _TRAIN_EXTRA += ("etils", "psutil", "tensorboardX")
@@ -23,6 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cli.run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         print(f"optax-mup: {error}", file=sys.stderr)
+        if isinstance(error, Stranding):
+            # An orderly exit would wait five minutes for the others, and then abort.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(error.exit_status)
         return error.exit_status
     except ImportError as error:
         # Pip leaves an old Flax beside a JAX that it cannot load under, as on some Colab images.

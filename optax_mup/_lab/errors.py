@@ -17,3 +17,7 @@ class Preempted(UserError):
     # EX_TEMPFAIL of sysexits.h, which means "try again later". The usual 143 would not say whether
     # the run had time to save.
     exit_status = 75
+
+
+class Stranding(UserError):
+    """A failure after which the other processes may be waiting for this one, and cannot be told."""

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 from typing import Any
 
 from rich import progress
@@ -10,8 +11,9 @@ from rich.console import Console
 
 def _report_unraisable(failure: Any) -> None:
     # Orbax 0.12 closes its event loop as soon as one array fails, and then every read or write that
-    # ends later raises in a thread. A Ctrl-C that Python drops is acted on by `stopping.py`.
-    too_late = str(failure.exc_value) == "Event loop is closed"
+    # ends later raises unseen. A Ctrl-C that Python drops is acted on by `stopping.py`.
+    frames = (frame for frame, _ in traceback.walk_tb(failure.exc_traceback))
+    too_late = any(f.f_globals.get("__name__", "").startswith(("orbax", "asyncio")) for f in frames)
     if not (too_late or failure.exc_type is KeyboardInterrupt):
         sys.__unraisablehook__(failure)
 

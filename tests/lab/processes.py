@@ -9,8 +9,10 @@ import multiprocessing
 import os
 import signal
 import sys
+from unittest import mock
 
 import jax
+import orbax.checkpoint as ocp
 
 from optax_mup._lab import entry
 
@@ -48,3 +50,14 @@ def started(flags, output, folder=".", options=(), environment=(), setting=conte
     finally:
         process.kill()
         process.join()
+
+
+def the_leader_cannot_save():
+    real = ocp.CheckpointManager.save
+
+    def save(*given, **named):
+        if jax.process_index() == 0:
+            raise ValueError("No space left on device")
+        return real(*given, **named)
+
+    return mock.patch.object(ocp.CheckpointManager, "save", save)

@@ -46,6 +46,7 @@ def test_a_run_in_a_bucket_stops_resumes_and_is_sampled(capsys):
     printed = capsys.readouterr().out
     assert "gs://mine/a/run/checkpoints/5 is damaged" in printed
     assert "Resumed after step 4" in printed
+    assert "checkpoints/6 was never committed" in printed
     assert Path(RUN, "damaged-checkpoint-5/commit_success.txt").exists()
     assert (status(RUN), steps_saved(RUN)) == ("finished", [8, 10])
     assert len(os.listdir(f"{RUN}/tensorboard")) == 2
@@ -57,6 +58,15 @@ def test_a_run_in_a_bucket_stops_resumes_and_is_sampled(capsys):
         (main(f"sample {run}"), capsys.readouterr().out) for run in ("local", "gs://mine/a/run")
     ]
     assert texts[0] == texts[1]
+
+
+def test_the_only_checkpoint_is_kept_though_it_has_no_commit_file(capsys):
+    with before_step(2, lambda: signal.raise_signal(signal.SIGTERM)):
+        assert main(f"{FLAGS} --out gs://mine/a/run") == 75
+    os.remove(f"{RUN}/checkpoints/2/commit_success.txt")
+    assert main("train --resume gs://mine/a/run") == 0
+    assert "checkpoints/2 was never committed" in capsys.readouterr().out
+    assert Path(RUN, "damaged-checkpoint-2/default/_METADATA").exists()
 
 
 def test_a_run_that_another_has_taken_writes_no_more(capsys):

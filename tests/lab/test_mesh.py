@@ -129,6 +129,15 @@ def test_each_process_reads_only_its_own_sequences_and_a_bad_one_stops_both():
     assert (status("a"), metrics("a")[-1]["step"]) == ("failed", 1)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
+def test_a_process_that_fails_inside_a_save_does_not_wait_for_the_other():
+    flags = f"{CHEAP} --mesh-data -1 --out a"
+    statuses, printed = in_two_processes(flags, setting=processes.the_leader_cannot_save)
+    assert (statuses[0], status("a")) == (1, "failed"), printed
+    assert "cannot write a/checkpoints: No space left" in printed[0]
+    assert statuses[1] not in (0, 75)
+
+
 @pytest.mark.parametrize(
     ("second", "messages"),
     [

@@ -109,7 +109,7 @@ def test_a_checkpoint_restores_on_another_mesh():
             "params": {"w": jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("fsdp")))}
         }
 
-    with checkpoints.Checkpoints(Path("a"), 0) as writer:
+    with checkpoints.Checkpoints(Path("a"), 0, print) as writer:
         writer.save(3, on(1))
     restored = checkpoints.read(Path("a"), 3, lambda _: jax.tree.map(lambda x: 0 * x, on(2)))
     assert restored["params"]["w"].sharding == on(2)["params"]["w"].sharding

@@ -51,7 +51,9 @@ def test_a_dry_run_of_a_model_too_large_for_this_machine(monkeypatch, capsys):
 def test_the_estimate_for_a_gpu_is_near_the_compilers_figure(name, devices, compiled_for_h100s):
     if jax.device_count() < devices:
         pytest.skip(f"needs {devices} devices")
-    config = settings.load(Path(__file__).parents[2] / f"configs/{name}.toml", {})
+    config = settings.load(
+        Path(__file__).parents[2] / f"configs/{name}.toml", {"scan_layers": True}
+    )
     mesh = make_mesh(config, jax.devices()[:devices])
     shapes = learner.Learner(config, config.vocabulary, mesh)
     estimate = sizes.gpu_estimate(config, shapes.params, shapes.opt_state, mesh)

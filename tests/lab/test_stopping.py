@@ -4,11 +4,13 @@ import errno
 import gc
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -133,6 +135,65 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_kept(damage, capsys):
     assert_same_run("a", "b")
 
 
+@pytest.mark.parametrize(
+    "failure",
+    [
+        ValueError("UNAVAILABLE: HTTP response code: 503"),
+        RuntimeError("Backend Error, 503"),
+        PermissionError(errno.EACCES, "Permission denied"),
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"),
+    ],
+)
+def test_a_checkpoint_that_is_only_out_of_reach_is_not_passed_over(failure, capsys):
+    with before_step(6, terminate):
+        assert main(f"{CHEAP} --checkpoint-every 2 --out a") == 75
+    capsys.readouterr()
+    wrapped = Exception("Encountered error while reading array index")
+    wrapped.__cause__ = failure
+    with mock.patch.object(ocp.PyTreeCheckpointHandler, "restore", side_effect=wrapped):
+        assert main("train --resume a") == 1
+    assert "cannot load the checkpoint a/checkpoints/6" in one_line(capsys)
+    assert (steps_saved("a"), metrics("a")[-1]["step"]) == ([4, 6], 6)
+
+
+def test_a_users_copy_of_a_checkpoint_and_damaged_metrics_do_not_stop_a_resume(capsys):
+    assert main(f"{CHEAP} --checkpoint-every 2 --out a") == 0
+    finished = json.loads(Path("a/run.json").read_text())
+    shutil.copytree("a/checkpoints/8", "a/checkpoints/keep_12")
+    first = Path("a/metrics.jsonl").read_bytes().splitlines(keepends=True)[0]
+    for content, told in {first + b"\0\0\n[1]\n": "damaged lines", b"": "lacks records"}.items():
+        Path("a/metrics.jsonl").write_bytes(content)
+        Path("a/run.json").write_text(json.dumps(finished | {"status": "running"}))
+        assert main("train --resume a") == 0
+        assert told in capsys.readouterr().out
+        run = json.loads(Path("a/run.json").read_text())
+        assert run["validation_loss"] == finished["validation_loss"]
+    assert Path("a/damaged-metrics.jsonl").read_bytes().endswith(b"[1]\n")
+    assert Path("a/checkpoints/keep_12/default").exists()
+
+
+def test_a_pattern_means_the_same_when_the_run_resumes(monkeypatch):
+    Path("e[1]").mkdir()
+    monkeypatch.chdir("e[1]")
+    Path("a.jsonl").write_text('{"text": "one more document"}\n' * 50)
+    with before_step(2, terminate):
+        assert main(f"{CHEAP} --data **/*.jsonl") == 75
+    assert main("train --resume runs/optax_adamw-1") == 0
+
+
+@pytest.mark.usefixtures("in_the_foreground")
+def test_ctrl_c_lets_a_save_end(monkeypatch):
+    real = ocp.CheckpointManager.save
+
+    def save(*given, **named):
+        signal.raise_signal(signal.SIGINT)
+        return real(*given, **named)
+
+    monkeypatch.setattr(ocp.CheckpointManager, "save", save)
+    assert main(f"{CHEAP} --checkpoint-every 4 --out a") == 130
+    assert steps_saved("a") == [4]
+
+
 def test_a_full_disk_leaves_a_true_status_and_a_run_that_resumes(monkeypatch, capsys):
     real = Path.open
 
@@ -158,7 +219,7 @@ def test_a_checkpoint_that_cannot_be_written_fails_the_run(capsys):
 
 def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
     """The first checkpoint cannot be committed until two more steps have started."""
-    real, go, waited = ocp.StandardCheckpointHandler.finalize, [], []
+    real, go, waited = ocp.PyTreeCheckpointHandler.finalize, [], []
 
     def finalize(self, folder):
         deadline = time.monotonic() + 20
@@ -167,7 +228,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch):
         waited.append(bool(go))
         real(self, folder)
 
-    monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", finalize)
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "finalize", finalize)
     with before_step(7, lambda: go.append(True)):
         assert main(f"{CHEAP} --checkpoint-every 5 --out a") == 0
     assert (waited, steps_saved("a")) == ([True, True], [5, 10])

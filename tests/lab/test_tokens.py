@@ -37,6 +37,7 @@ WRITERS = {
     "llama.bin": (128256, lambda file, x: shard(file, x, 20240801, 7, "<u4")),
     "uint16.bin": (65536, lambda file, x: x.astype("<u2").tofile(file)),
     "uint32.bin": (262144, lambda file, x: x.astype("<u4").tofile(file)),
+    "wide uint32.bin": (2**21, lambda file, x: x.astype("<u4").tofile(file)),
     "small in int32.bin": (65, lambda file, x: x.astype("<i4").tofile(file)),
     "int64.bin": (200019, lambda file, x: x.astype("<i8").tofile(file)),
     "no header.npy": (100278, lambda file, x: x.astype("<u4").tofile(file)),
@@ -54,7 +55,7 @@ def test_each_format_gives_its_tokens(name):
     corpus = token_files.load(name, None, 8)
     assert corpus.vocabulary == vocabulary
     np.testing.assert_array_equal(corpus.tokens[:], tokens)
-    np.testing.assert_array_equal(corpus.batch(0, 0, 8, 8), Corpus(tokens, 2**20).batch(0, 0, 8, 8))
+    np.testing.assert_array_equal(corpus.batch(0, 0, 8, 8), Corpus(tokens, 2**21).batch(0, 0, 8, 8))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,8 @@ def test_each_format_gives_its_tokens(name):
         ("d/web_train_{:06}.bin", "d/web_val_000000.bin", "d/web_train_*.bin"),
         ("d/train/{}.bin", "d/validation/0.bin", "d"),
         ("d/train/{}.bin", "d/valid/0.bin", "d/train/*"),
+        ("d/web_train_{:06}.bin", "d/web_val_000009.bin", "d/web_train_00000[0-3].bin"),
+        ("d/training{}.bin", "d/dev.bin", "d"),
         ("d/medieval{}.bin", "d/medieval-val.bin", "d"),
     ],
 )
@@ -177,6 +180,11 @@ def test_training_on_tokens_with_every_option_of_the_model(capsys):
         ("--tokens columns.npy", "Fortran order"),
         ("--tokens ragged.npy", "Python objects"),
         ("--tokens padded.npy", "holds -100"),
+        ("--tokens padded32.bin", "holds -100"),
+        ("--tokens padded64.bin", "holds -1,"),
+        ("--tokens header.npy", "is damaged"),
+        ("--tokens with-weights", "uint16 with no header"),
+        ("--tokens failed", "failed/1.bin is empty"),
         ("--tokens huge.npy", "the limit for a token is 2,097,151"),
         ("--tokens mixed", "one tokenizer"),
         ("--tokens set/val.bin", "it has 40 tokens, and this `context` needs 170"),
@@ -201,6 +209,12 @@ def test_refusals(flags, message, capsys):
     np.save("columns.npy", np.ones((50, 10), int).T)
     np.save("ragged.npy", np.array([[1], [2, 3]], object))
     np.save("padded.npy", np.tile([5, -100], 250))
+    np.tile(np.int32([5, 7, -100]), 250).tofile("padded32.bin")
+    np.tile(np.int64([5, 7, -1]), 250).tofile("padded64.bin")
+    Path("header.npy").write_bytes(Path("float.npy").read_bytes().replace(b"}", b"("))
+    for folder, content in {"with-weights": b"weights!" * 99, "failed": b""}.items():
+        shard(f"{folder}/0.bin", range(500))
+        Path(folder, "1.bin").write_bytes(content)
     np.save("huge.npy", np.full(500, 2**40))
     np.full(500, 200, np.uint16).tofile("set/train.bin")
     assert entry.main(f"train {TINY} {flags}".split()) == 1

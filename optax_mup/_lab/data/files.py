@@ -19,6 +19,16 @@ def is_pattern(source: Path) -> bool:
     return not os.path.exists(source) and any(sign in str(source) for sign in "*?[")
 
 
+def absolute(source: Path) -> str:
+    """A pattern stays one, but the working folder's name must not become part of it."""
+    here = os.getcwd()
+    return str(Path(glob.escape(here) if is_pattern(source) else here) / source)
+
+
+def _in_a_run(path: Path) -> bool:
+    return any(os.path.exists(folder / OWNER_FILE) for folder in (path, *path.parents))
+
+
 def _under(folder: Path, follow: bool, seen: set[Path], found: Found) -> None:
     """Links come after the real folders, and a folder that was `seen` is not entered again."""
     links = []
@@ -44,10 +54,11 @@ def _under(folder: Path, follow: bool, seen: set[Path], found: Found) -> None:
 
 
 def find(source: Path, follow_links: bool = True) -> Found:
-    """In order of path. Hidden files and run folders are left out of a folder."""
+    """In order of path. Hidden files and run folders are left out."""
     named = [source]
     if is_pattern(source):
-        named = sorted(map(Path, glob.glob(str(source), recursive=True)))
+        matches = map(Path, glob.glob(str(source), recursive=True))
+        named = sorted(path for path in matches if not _in_a_run(path))
     found, seen = Found([], []), set()
     for path in named:
         if os.path.isdir(path):

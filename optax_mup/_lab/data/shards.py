@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import tokenize
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -27,13 +28,17 @@ class Shard(NamedTuple):
     offset: int
     size: int
 
+    @property
+    def kind(self) -> str:
+        return f"{self.dtype.name} with {'a' if self.offset else 'no'} header"
+
 
 def _npy(file: Path) -> Shard:
     try:
         array = np.load(file, mmap_mode="r")
-    except ValueError as error:
+    except (ValueError, tokenize.TokenError) as error:
         raise UserError(
-            f"{file} is cut short or holds Python objects ({storage.reason(error)}). Save it again "
+            f"{file} is damaged or holds Python objects ({storage.reason(error)}). Save it again "
             "as one array of integers."
         ) from None
     if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
@@ -63,15 +68,16 @@ def _bare_type(sample: bytes) -> np.dtype:
     for half in ("<u4", "<u2"):
         width = 2 * np.dtype(half).itemsize
         pairs = np.frombuffer(sample[: len(sample) // width * width], half).reshape(-1, 2)
-        lower, upper = pairs.max(axis=0, initial=0).tolist()
-        # The upper half of a 32-bit token is at most 3 in the largest vocabularies.
-        if upper * 2**14 < lower and (half == "<u2" or not upper):
-            return np.dtype(f"<u{width}")
+        # An upper half of all ones is that of negative padding, which is refused later by name.
+        lower, upper = pairs[pairs[:, 1] < np.iinfo(half).max].max(axis=0, initial=0).tolist()
+        # The upper half of a 32-bit token is at most 31 in the largest `vocabulary`.
+        if upper * 2**11 < lower and (half == "<u2" or not upper):
+            return np.dtype(f"<i{width}")
     return np.dtype("<u2")
 
 
 def describe(file: Path, headers: bool = True) -> Shard:
-    """Where a file's tokens lie, by its first bytes. Without `headers`, all of it is tokens."""
+    """Where a file's tokens lie, by its first bytes. Without `headers`, all of it is uint16."""
     with storage.explained("read the tokens", file, WANTED), file.open("rb") as stream:
         if file.suffix.lower() not in SUFFIXES:
             raise UserError(
@@ -79,6 +85,8 @@ def describe(file: Path, headers: bool = True) -> Shard:
                 ".gz or .jsonl, goes to `--data`."
             )
         sample, size = stream.read(_SAMPLE_BYTES), file.stat().st_size
+    if not size:
+        raise UserError(f"{file} is empty. Copy it again whole, or remove it.")
     if headers and sample.startswith(np.lib.format.MAGIC_PREFIX):
         return _npy(file)
     if sample.startswith(b"PK\x03\x04"):
@@ -86,7 +94,7 @@ def describe(file: Path, headers: bool = True) -> Shard:
     magic, version, count = np.frombuffer(sample[:12].ljust(12, b"\0"), "<i4").tolist()
     if headers and magic in (*_LLMC_SHARDS, _LLMC_QUESTIONS):
         return _llmc(file, size, magic, version, count)
-    dtype = _bare_type(sample)
+    dtype = _bare_type(sample) if headers else np.dtype("<u2")
     if size % dtype.itemsize:
         raise UserError(
             f"{file} is no token file, or is cut short: {size:,} bytes are no whole number of "

@@ -76,7 +76,7 @@ def _require_small(source: Path, size: int) -> None:
 def _document(line: str) -> str | None:
     try:
         text = json.loads(line)["text"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
     return text if isinstance(text, str) else None
 

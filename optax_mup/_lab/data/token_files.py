@@ -16,7 +16,8 @@ from optax_mup._lab.errors import UserError
 # few of each further file.
 _SUMMED, _SUMMED_OF_EACH = 2**22, 2**8
 _CHUNK = 2**22
-_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "validation"), "val")
+_SPLITS = {"train": "train", "training": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
 
 
 def _split_of(name: str) -> str:
@@ -36,8 +37,12 @@ def _token_files(source: Path) -> list[Path]:
 def _beside(pattern: Path) -> list[Path]:
     """The validation files that go with a pattern such as `fineweb_train_*.bin`."""
     before, word, after = str(pattern).rpartition("train")
-    others = (Path(before + name + after) for name, split in _SPLITS.items() if split == "val")
-    return [f for other in others for f in _token_files(other) if f.exists()] if word else []
+    # The rest of that name may pick some of the training shards by number.
+    after = re.sub(r"^[^/\\]*", "*", after, count=1)
+    found = (
+        f for name in ("val", "eval", "dev") for f in _token_files(Path(before + name + after))
+    )
+    return [file for file in found if _split_of(str(file)) == "val"] if word else []
 
 
 def _sorted_out(source: Path) -> tuple[list[Path], list[Path], list[Path]]:
@@ -83,10 +88,10 @@ def load(tokens: str, vocabulary: int | None, context: int, headers: bool = True
                 salt = zlib.crc32(part[start : start + _SUMMED_OF_EACH].data, salt)
     filled = [shard for part in parts for shard in part.shards if shard.size]
     first = filled[0]
-    for other in (shard for shard in filled if shard.dtype != first.dtype):
+    for other in (shard for shard in filled if shard.kind != first.kind):
         raise UserError(
-            f"{first.file} holds {first.dtype.name} and {other.file} holds {other.dtype.name}. "
-            "Name the files of one tokenizer, saved in one type."
+            f"{first.file} holds {first.kind}, and {other.file} {other.kind}. "
+            "Name only token files of one tokenizer, saved in one way."
         )
     vocabulary = vocabulary or max(1, *map(_largest, parts)) + 1
     if vocabulary > MAX_VOCABULARY:

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from optax_mup._lab import storage
-from optax_mup._lab.errors import UserError
+from optax_mup._lab.errors import Stranding, UserError
 from optax_mup._lab.train import cluster
 from optax_mup._lab.train.paths import by_path
 
@@ -21,6 +22,11 @@ KEPT = 2
 Named = dict[str, dict[str, Any]]
 # Checkpoints of early releases have no checksums. Damaged bytes most often read as huge numbers.
 _LARGEST_SANE = 1e20
+# The statuses of TensorStore and XLA, and the HTTP codes that end the errors of a bucket's client.
+_PASSING = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|"
+    r", (40[138]|429|5\d\d)$"
+)
 
 
 def folder_of(run: Path) -> epath.Path:
@@ -35,12 +41,14 @@ def folder_of(run: Path) -> epath.Path:
     return folder
 
 
-def saved_steps(run: Path) -> list[int]:
-    """Those whose checkpoints were committed, from the latest back."""
+def _steps_in(run: Path) -> tuple[list[int], list[int]]:
+    """The steps whose checkpoints were committed, from the latest back, and the others."""
     with storage.reading(run):
         folder = folder_of(run)
-        steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
-    return sorted(steps, reverse=True)
+        named = [x for x in folder.iterdir() if x.name.isdecimal()] if folder.is_dir() else []
+        whole = {int(x.name): ocp.path.step.is_path_finalized(x) for x in named}
+    steps = sorted(whole, reverse=True)
+    return [step for step in steps if whole[step]], [step for step in steps if not whole[step]]
 
 
 @jax.jit
@@ -68,25 +76,46 @@ def _changed(named: Named, checksums: Named | None) -> str | None:
     return None
 
 
+class _Damaged(UserError):
+    pass
+
+
+def _out_of_reach(error: BaseException | None) -> BaseException | None:
+    """The cause, if it says nothing against the checkpoint: a network, a permission or memory."""
+    while error:
+        gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if (isinstance(error, OSError | MemoryError) and not gone) or _PASSING.search(str(error)):
+            return error
+        error = error.__cause__
+    return None
+
+
 def read(run: Path, step: int, like: Callable[[Named], Named]) -> Named:
     """The arrays that `like` picks, given the saved shapes. It raises on every process or none."""
-    folder, named, checksums, cause = folder_of(run) / str(step), {}, None, None
-    try:
-        # A checkpointer would wait here for a process that has failed. Its handler does not.
-        handler = ocp.PyTreeCheckpointHandler()
-        saved: Any = handler.metadata(folder / "default")
-        wanted, checksums = like(saved.tree), (saved.custom_metadata or {}).get("checksums")
-        how = ocp.checkpoint_utils.construct_restore_args(wanted)
-        args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-        named = handler.restore(folder / "default", args=args)
-    except Exception as error:  # Orbax raises a bare `Exception` for an array it cannot read.
-        cause = storage.reason(error)
+    item, named, checksums, cause = folder_of(run) / str(step) / "default", {}, None, None
+    name = f"the checkpoint {run / 'checkpoints' / str(step)}"
+    with cluster.together():
+        try:
+            # A checkpointer would wait here for a process that has failed. Its handler does not.
+            handler = ocp.PyTreeCheckpointHandler()
+            saved: Any = handler.metadata(item)
+            wanted, checksums = like(saved.tree), (saved.custom_metadata or {}).get("checksums")
+            how = ocp.checkpoint_utils.construct_restore_args(wanted)
+            args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
+            named = handler.restore(item, args=args)
+        except Exception as error:  # Orbax raises a bare `Exception` for an array it cannot read.
+            if passing := _out_of_reach(error):
+                raise UserError(
+                    f"cannot load {name}: {storage.reason(passing)}. It may well be whole, so mend "
+                    "that and try again."
+                ) from error
+            cause = storage.reason(error)
     if (failed := cluster.first_of(cause is not None)) is not None:
         cause = cause or f"process {failed} cannot read its part"
     elif changed := _changed(named, checksums):
         cause = f"{changed} is not as it was saved"
     if cause:
-        raise UserError(f"the checkpoint {run / 'checkpoints' / str(step)} is damaged ({cause})")
+        raise _Damaged(f"{name} is damaged ({cause})")
     return named
 
 
@@ -96,12 +125,12 @@ def read_latest(
     """Of the latest checkpoint that is whole, or step 0 if none was written."""
     # Every process tries the leader's list, since a network disk may show the others an older one.
     with cluster.together():
-        own = saved_steps(run)
+        own, _ = _steps_in(run)
     damage = []
     for step in map(int, cluster.from_leader(" ".join(map(str, own))).split()):
         try:
             named = read(run, step, like)
-        except UserError as error:
+        except _Damaged as error:
             damage.append(error)
             continue
         for error in damage:
@@ -115,12 +144,15 @@ def read_latest(
     return 0, {}
 
 
-def _set_aside(run: Path, steps: Iterator[int]) -> None:
-    """Frees the names of damaged checkpoints for the run to save again. None is deleted."""
-    for step in steps:
+def _set_aside(run: Path, done: int, tell: Callable[[str], None]) -> None:
+    """Frees the names of the checkpoints after `done` for the run to save again."""
+    committed, uncommitted = _steps_in(run)
+    for step in uncommitted:
+        tell(f"Passed over: the checkpoint {folder_of(run) / str(step)} was never committed.")
+    # Orbax deletes the uncommitted. If they are all that there is, a copy may have lost the marks.
+    for step in [step for step in committed if step > done] + ([] if committed else uncommitted):
         names = (run / f"damaged-checkpoint-{step}{'_' * n}" for n in itertools.count())
-        with storage.writing(run):
-            (folder_of(run) / str(step)).rename(next(n for n in names if not n.exists()))
+        (folder_of(run) / str(step)).rename(next(name for name in names if not name.exists()))
 
 
 class _Manager(ocp.CheckpointManager):
@@ -130,17 +162,27 @@ class _Manager(ocp.CheckpointManager):
         return False
 
 
+def _manager(folder: epath.Path) -> _Manager:
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=KEPT, cleanup_tmp_directories=True, lightweight_initialize=True
+    )
+    # Orbax 0.12 finds the parts of its packed format by a pattern that begins with the folder's
+    # path. With a bracket in that, it finds none and commits a checkpoint that cannot be read.
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt="[" not in str(folder))
+    return _Manager(folder, options=options, item_handlers=handler)
+
+
 class Checkpoints:
     """Writes in the background. Orbax deletes the oldest only once the new one is committed."""
 
-    def __init__(self, run: Path, done: int) -> None:
+    def __init__(self, run: Path, done: int, tell: Callable[[str], None]) -> None:
         """`done` is the step that the run goes on from."""
-        with cluster.together():
-            if cluster.leads():
-                _set_aside(run, (step for step in saved_steps(run) if step > done))
         self._run, self._manager = run, None
+        with cluster.together(), self._writing():
+            if cluster.leads():
+                _set_aside(run, done, tell)
 
-    def _writing(self) -> Any:
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
         # TensorStore, which writes the arrays, reports a full disk as a `ValueError`.
         return storage.writing(self._run / "checkpoints", Exception)
 
@@ -148,17 +190,17 @@ class Checkpoints:
         """Returns once the arrays are copied to the host."""
         named = {name: by_path(tree) for name, tree in trees.items()}
         checksums = jax.tree.map(int, jax.device_get(_checksums(named)))
-        args = ocp.args.StandardSave(named, custom_metadata={"checksums": checksums})
-        with self._writing():
-            options = ocp.CheckpointManagerOptions(
-                max_to_keep=KEPT, cleanup_tmp_directories=True, lightweight_initialize=True
-            )
-            self._manager = self._manager or _Manager(folder_of(self._run), options=options)
+        args = ocp.args.PyTreeSave(named, custom_metadata={"checksums": checksums})
+        # Find out the commonest failure while the processes can still tell each other.
+        with cluster.together(), self._writing():
+            storage.make_folder(self._run / "checkpoints")
+        with cluster.stranding(), self._writing():
+            self._manager = self._manager or _manager(folder_of(self._run))
             self._manager.save(step, args=args, force=True)
 
     def check(self) -> None:
-        """Raises if a write has failed."""
-        with self._writing():
+        """Raises on every process if a write has failed. Their threads may still be waiting."""
+        with cluster.stranding(), cluster.together(), self._writing():
             if self._manager:
                 self._manager.check_for_errors()
 
@@ -167,7 +209,8 @@ class Checkpoints:
 
     def __exit__(self, kind: Any, *_: Any) -> None:
         """Waits until the last checkpoint is committed."""
-        # If the run has failed, its own error comes first, and the others may have left.
-        with contextlib.suppress(UserError) if kind else cluster.together(), self._writing():
-            if self._manager:
+        # If the run has failed, its own error comes first.
+        first = contextlib.suppress(UserError) if kind else contextlib.nullcontext()
+        with first, cluster.stranding(), self._writing():
+            if self._manager and kind is not Stranding:
                 self._manager.close()

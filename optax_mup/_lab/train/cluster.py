@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from optax_mup._lab import storage
 from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.data.corpus import Corpus
-from optax_mup._lab.errors import UserError
+from optax_mup._lab.errors import Stranding, UserError
 
 # How long a network disk may take to show a new file to the other hosts.
 _DISK_SECONDS = 5
@@ -104,6 +104,15 @@ def together() -> Iterator[None]:
         raise
     if (failed := first_of(False)) is not None:
         raise UserError(f"process {failed} could not go on. Its own message says why.")
+
+
+@contextlib.contextmanager
+def stranding() -> Iterator[None]:
+    """For work that has collectives inside it, so that a process that fails cannot tell the rest."""
+    try:
+        yield
+    except UserError as error:
+        raise Stranding(error) if jax.process_count() > 1 else error from error.__cause__
 
 
 def require_same_run(config: Config, corpus: Corpus) -> None:

@@ -55,6 +55,8 @@ def dry_run(config: Config, devices: int | None) -> None:
     console.print(describe(mesh))
     if alone or (not devices and mesh.size == 1 and -1 in config.mesh_sizes().values()):
         console.print("These are this machine's devices. `--devices N` plans for another number.")
+    elif devices and mesh.size < devices:
+        console.print(f"That leaves {devices - mesh.size} idle. `--mesh-fsdp -1` uses them all.")
     console.print(
         f"Parameters: {count:,}, or {count - vocabulary * config.width:,} without the embedding"
     )

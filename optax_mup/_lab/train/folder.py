@@ -9,6 +9,7 @@ from typing import Any
 
 from optax_mup._lab import storage
 from optax_mup._lab.config import LAUNCH_KEYS, OWNER_FILE, SOURCE_KEYS, Config
+from optax_mup._lab.data import files
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.train import locks
 
@@ -33,7 +34,7 @@ def resolved(config: Config) -> dict[str, Any]:
     """The settings to save. They omit the launch keys, so that the folder can be moved or rerun."""
     values = config.model_dump(exclude={*LAUNCH_KEYS, *config.unused_keys()}, exclude_none=True)
     return values | {
-        key: str(storage.on_disk(values[key], key).absolute())
+        key: files.absolute(storage.on_disk(values[key], key))
         for key in SOURCE_KEYS
         if key in values
     }
@@ -59,14 +60,30 @@ def read_run(path: Path) -> Record:
     return run
 
 
+def _record(line: bytes) -> Record | None:
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        if (record := from_json(line.decode())).keys() >= {"step", "loss", "norms"}:
+            return record
+    return None
+
+
+def salvage_records(path: Path) -> tuple[list[Record], bool]:
+    """The sound records in `metrics.jsonl`, and whether those are all that it has."""
+    file = path / "metrics.jsonl"
+    with storage.reading(file):
+        # What follows the last line end is a record that a kill cut short.
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    found = [_record(line) for line in lines if line.strip()]
+    return [record for record in found if record], all(found)
+
+
 def read_records(path: Path) -> list[Record]:
     """The records in `metrics.jsonl`, which must hold at least one."""
-    file = path / "metrics.jsonl"
-    with storage.reading(file), contextlib.suppress(FileNotFoundError, ValueError):
-        # What follows the last line end is a record that a kill cut short.
-        if lines := file.read_bytes().decode().split("\n")[:-1]:
-            return [from_json(line) for line in lines if line.strip()]
-    raise UserError(f"{file} is missing or damaged. Restore it, or move its folder away.")
+    records, sound = salvage_records(path)
+    if not (records and sound):
+        file = path / "metrics.jsonl"
+        raise UserError(f"{file} is missing or damaged. Restore it, or move its folder away.")
+    return records
 
 
 def _take(path: Path, resume: bool, command: str) -> bool:

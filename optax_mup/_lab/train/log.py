@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from optax_mup._lab import storage
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import Diverged, Preempted, UserError
 from optax_mup._lab.train import events, plots
-from optax_mup._lab.train.folder import FORMAT, Record, claim, read_records, resolved, to_json
+from optax_mup._lab.train.folder import FORMAT, Record, claim, resolved, salvage_records, to_json
 
 _STATUSES = {Diverged: "diverged", Preempted: "preempted", KeyboardInterrupt: "interrupted"}
 # A bucket's files are written whole, and Google Cloud Storage allows one write a second to each.
@@ -37,9 +38,8 @@ class Log:
     def __exit__(self, kind: Any, *_: Any) -> None:
         pass
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, tell: Callable[[str], None]) -> None:
         """Loads the saved records up to `step`, and drops any later ones."""
-        self.records = [r for r in read_records(self.path) if r["step"] <= step] if step else []
 
     def append(self, record: Record, flush: bool = False) -> None:
         """With `flush`, the records are in the folder when it returns."""
@@ -91,15 +91,23 @@ class FolderLog(Log):
                     self._spare.unlink(missing_ok=True)
             self._lock.release()
 
-    def rewind(self, step: int) -> None:
-        super().rewind(step)
+    def rewind(self, step: int, tell: Callable[[str], None]) -> None:
+        self._lock.confirm()
+        file, (records, sound) = self.path / "metrics.jsonl", salvage_records(self.path)
+        self.records = [record for record in records if record["step"] <= step]
+        if not sound:
+            with storage.reading(file):
+                storage.write(self.path / "damaged-metrics.jsonl", file.read_bytes())
+            tell(f"Passed over: damaged lines of {file}. It is kept as damaged-metrics.jsonl.")
+        elif step and step not in (record["step"] for record in self.records):
+            tell(f"{file} lacks records up to step {step}. The run goes on without them.")
         board, lines = self.path / "tensorboard", "".join(map(to_json, self.records))
         with storage.writing(board):
             storage.make_folder(board)
         # TensorBoard reads a folder's files in order of name, so each start adds a later one.
         name = f"events.out.tfevents.{time.time():.6f}"
         self._files = [
-            storage.GrowingFile(self.path / "metrics.jsonl", lines.encode()),
+            storage.GrowingFile(file, lines.encode()),
             storage.GrowingFile(board / name, events.opening(step)),
         ]
 

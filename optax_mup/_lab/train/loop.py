@@ -82,7 +82,6 @@ def _steps(
     rate, every = rules.schedule(config), config.checkpoint_every
     validated = {math.ceil(config.steps * (i + 1) / _VALIDATIONS) for i in range(_VALIDATIONS)}
     with cluster.together():
-        log.rewind(done)
         held_out = feed.validation()
     lap = time.monotonic()
     start = lap - (log.records[-1]["seconds"] if log.records else 0)
@@ -107,8 +106,8 @@ def _steps(
         with cluster.together():
             if feed.failure:
                 raise feed.failure
-            if saved:
-                saved.check()
+        if saved:
+            saved.check()
         with cluster.together():
             log.append(record, flush=saves)
         user.watch(step, record)
@@ -128,13 +127,15 @@ def _memory_explained() -> Iterator[None]:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise UserError(f"a device ran out of memory. {sizes.LESS_MEMORY}") from error
+        with cluster.stranding():
+            raise UserError(f"a device ran out of memory. {sizes.LESS_MEMORY}") from error
 
 
 def run(
     config: Config, corpus: Corpus, mesh: Mesh, log: Log, user: User, can_save: bool = True
 ) -> Record:
-    """Trains from the folder's latest checkpoint, if it has one, and returns the outcome."""
+    """Trains from the folder's latest checkpoint, if any, and gives the leader the outcome."""
+    last: Record = {}
     with _memory_explained():
         learner = Learner(config, corpus.vocabulary, mesh)
         needed = sizes.peak_bytes(learner.compiled_step)
@@ -142,16 +143,25 @@ def run(
             sizes.require_room(needed, mesh)
         if not (done := _restore(learner, log, user) if can_save else 0):
             learner.initialize()
-        saved = Checkpoints(log.path, done) if can_save else None
+        with cluster.together():
+            log.rewind(done, user.tell)
+        feed = Feed(config, corpus, mesh)
+        lost = cluster.leads() and done not in (record["step"] for record in log.records)
+        if done == config.steps and cluster.first_of(lost) is not None:
+            # No step is left that would measure the outcome again.
+            last = learner.evaluate(feed.validation()) | _norms(learner)
+        saved = Checkpoints(log.path, done, user.tell) if can_save else None
         with saved or contextlib.nullcontext():
-            done = _steps(learner, corpus, Feed(config, corpus, mesh), done, log, saved, user)
+            done = _steps(learner, corpus, feed, done, log, saved, user)
     if done < config.steps:
         kept = "which is saved. Resume to go on" if saved else "with no shared disk to save it on"
         raise Preempted(f"stopped on request after step {done}, {kept}. The run is in {log.path}.")
-    outcome = {
-        "validation_loss": log.records[-1]["validation_loss"],
-        "worst_ratio": float(np.max([record["worst_ratio"] for record in log.records])),
-    }
+    outcome: Record = {}
     with cluster.together():
-        log.report(status="finished", **outcome)
+        # Only the leader has the records of earlier starts.
+        if cluster.leads():
+            records = [*log.records, last] if last else log.records
+            outcome["validation_loss"] = records[-1]["validation_loss"]
+            outcome["worst_ratio"] = float(np.max([record["worst_ratio"] for record in records]))
+            log.report(status="finished", **outcome)
     return outcome

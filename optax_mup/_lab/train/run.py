@@ -98,4 +98,5 @@ def train(config: Config, resume: bool = False) -> None:
             with terminal.bars(console) as bar:
                 user = loop.User(requests, console.print, _watcher(console, bar, config.steps))
                 outcome = loop.run(config, corpus, mesh, log, user, can_save=shared)
-    _conclude(console, config, outcome, log.path)
+    if cluster.leads():
+        _conclude(console, config, outcome, log.path)

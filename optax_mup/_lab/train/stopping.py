@@ -17,6 +17,8 @@ class Requests:
 
     def __init__(self) -> None:
         self.interrupted = self.terminated = False
+        # Whether the loop is running, and so will soon look at these.
+        self.stepping = False
         self._steps = 0
 
     def stop_after_step(self) -> bool:
@@ -25,12 +27,13 @@ class Requests:
             raise KeyboardInterrupt
         # JAX stops at the step after the last one that it was told of, which is 0 until the first
         # call. So count from this start, or a resumed run would miss a signal while it compiles.
-        self._steps += 1
+        self._steps, self.stepping = self._steps + 1, True
         return self.terminated or ocp.utils.reached_preemption(self._steps)
 
     def stop_between_runs(self) -> None:
         if self.stop_after_step():
             raise Preempted("stopped by SIGTERM. The same command goes on from here.")
+        self.stepping = False
 
 
 @contextlib.contextmanager
@@ -44,9 +47,11 @@ def watched() -> Iterator[Requests]:
             # Leaving now would strand the others in a collective.
             signal.raise_signal(signal.SIGTERM)
             return
-        # Python drops an exception that is raised in a finalizer, so the loop checks the flag too.
+        # Between steps is the safe place to stop: anywhere else, an exception could cut a
+        # checkpoint short, or be dropped by a finalizer. Only compiling is too long to wait for.
         requests.interrupted = True
-        raise KeyboardInterrupt
+        if not requests.stepping:
+            raise KeyboardInterrupt
 
     def terminate(*_: Any) -> None:
         requests.terminated = True
