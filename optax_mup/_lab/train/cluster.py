@@ -108,7 +108,7 @@ def together() -> Iterator[None]:
 
 @contextlib.contextmanager
 def stranding() -> Iterator[None]:
-    """For work that has collectives inside it, so that a process that fails cannot tell the rest."""
+    """For work with collectives inside it, where a process that fails cannot tell the rest."""
     try:
         yield
     except UserError as error:
