@@ -6,6 +6,7 @@ model, the batch, the rule and `steps` are all the same. So use `SSO` or `CHEAP`
 
 import itertools
 import json
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -66,6 +67,10 @@ def before_step(number, action):
         return real(self, batch)
 
     return mock.patch.object(learner.Learner, "step", step)
+
+
+def terminate():
+    signal.raise_signal(signal.SIGTERM)
 
 
 def shard(file, tokens, magic=20240520, version=1, dtype="<u2", count=None):

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from tests.lab.helpers import (
     metrics,
     status,
     steps_saved,
+    terminate,
 )
 
 pytestmark = pytest.mark.usefixtures("no_run_plots")
@@ -32,7 +32,7 @@ def _bucket(workspace):
 
 
 def test_a_run_in_a_bucket_stops_resumes_and_is_sampled(capsys):
-    with before_step(5, lambda: signal.raise_signal(signal.SIGTERM)):
+    with before_step(5, terminate):
         assert main(f"{FLAGS} --out gs://mine/a/run/ --resume") == 75
     assert (status(RUN), steps_saved(RUN), metrics(RUN)[-1]["step"]) == ("preempted", [4, 5], 5)
     assert main(f"{FLAGS} --out gs://mine/a/run") == 1
@@ -61,7 +61,7 @@ def test_a_run_in_a_bucket_stops_resumes_and_is_sampled(capsys):
 
 
 def test_the_only_checkpoint_is_kept_though_it_has_no_commit_file(capsys):
-    with before_step(2, lambda: signal.raise_signal(signal.SIGTERM)):
+    with before_step(2, terminate):
         assert main(f"{FLAGS} --out gs://mine/a/run") == 75
     os.remove(f"{RUN}/checkpoints/2/commit_success.txt")
     assert main("train --resume gs://mine/a/run") == 0

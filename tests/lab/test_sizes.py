@@ -30,7 +30,7 @@ def test_the_counts_are_those_of_the_traced_model(experts):
 
 
 def test_a_dry_run_of_a_model_too_large_for_this_machine(monkeypatch, capsys):
-    monkeypatch.delattr(learner, "new_model")
+    monkeypatch.delattr(learner, "first_params")
     monkeypatch.setattr(sizes, "capacity", lambda _: 10**10)
     big = "--width 8192 --head-size 128 --layers 32 --scan-layers --vocabulary 50304"
     assert main(f"{CHEAP} --dry-run {big} --mesh-fsdp 2") == 0

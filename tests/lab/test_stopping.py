@@ -27,13 +27,10 @@ from tests.lab.helpers import (
     saved,
     status,
     steps_saved,
+    terminate,
 )
 
 pytestmark = pytest.mark.usefixtures("workspace", "no_run_plots")
-
-
-def terminate():
-    signal.raise_signal(signal.SIGTERM)
 
 
 def one_line(capsys):

@@ -25,8 +25,10 @@ def absolute(source: Path) -> str:
     return str(Path(glob.escape(here) if is_pattern(source) else here) / source)
 
 
-def _in_a_run(path: Path) -> bool:
-    return any(os.path.exists(folder / OWNER_FILE) for folder in (path, *path.parents))
+def _is_run(folder: Path) -> bool:
+    """Run folders are skipped. Otherwise a run's own files would change its corpus, and it could
+    not resume."""
+    return os.path.exists(folder / OWNER_FILE)
 
 
 def _under(folder: Path, follow: bool, seen: set[Path], found: Found) -> None:
@@ -39,12 +41,8 @@ def _under(folder: Path, follow: bool, seen: set[Path], found: Found) -> None:
             folders.clear()
             continue
         seen.add(real)
-        # Skip run folders. Otherwise a run's own files would change its corpus, and it could not
-        # resume.
         folders[:] = [
-            name
-            for name in folders
-            if name[0] != "." and not os.path.exists(Path(parent, name, OWNER_FILE))
+            name for name in folders if name[0] != "." and not _is_run(Path(parent, name))
         ]
         links += [Path(parent, name) for name in folders if os.path.islink(Path(parent, name))]
         for path in (Path(parent, name) for name in names if name[0] != "."):
@@ -58,7 +56,7 @@ def find(source: Path, follow_links: bool = True) -> Found:
     named = [source]
     if is_pattern(source):
         matches = map(Path, glob.glob(str(source), recursive=True))
-        named = sorted(path for path in matches if not _in_a_run(path))
+        named = sorted(path for path in matches if not any(map(_is_run, (path, *path.parents))))
     found, seen = Found([], []), set()
     for path in named:
         if os.path.isdir(path):

@@ -88,7 +88,7 @@ def load(tokens: str, vocabulary: int | None, context: int, headers: bool = True
                 salt = zlib.crc32(part[start : start + _SUMMED_OF_EACH].data, salt)
     filled = [shard for part in parts for shard in part.shards if shard.size]
     first = filled[0]
-    for other in (shard for shard in filled if shard.kind != first.kind):
+    if other := next((shard for shard in filled if shard.kind != first.kind), None):
         raise UserError(
             f"{first.file} holds {first.kind}, and {other.file} {other.kind}. "
             "Name only token files of one tokenizer, saved in one way."

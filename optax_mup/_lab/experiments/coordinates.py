@@ -56,8 +56,8 @@ def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
     configs = {w: variant.at(width=w, steps=steps, **flat) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]
     corpus, widest = experiment.corpus(config, out / f"width={widths[0]}"), configs[widths[-1]]
-    one_device = make_mesh(Config())
-    sizes.require_room(sizes.least_bytes(widest, corpus.vocabulary, one_device), one_device)
+    # The check runs on one device, whatever the config's mesh.
+    sizes.require_least_room(widest, corpus.vocabulary, make_mesh(Config()))
     measured = _SavedMeasurements(experiment, configs, corpus.checksum)
 
     def build(width: int) -> Any:

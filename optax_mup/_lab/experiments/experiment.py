@@ -52,7 +52,7 @@ class Experiment:
         """Refuses now what would otherwise fail after hours of other runs."""
         path, config = self._place(variant, changes)
         mesh, corpus = make_mesh(config), self.corpus(config, path)
-        sizes.require_room(sizes.least_bytes(config, corpus.vocabulary, mesh), mesh)
+        sizes.require_least_room(config, corpus.vocabulary, mesh)
         require_unchanged(path, config, corpus.checksum)
 
     @contextlib.contextmanager

@@ -45,15 +45,19 @@ def _draw(config: Config, seed: int, radius: float, blank: Any) -> Any:
     return mup.initialize(key, blank, radius=radius, layout=rules.layout(config))
 
 
-def new_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tuple[Any, Any]:
-    """The model's graph and its first parameters."""
-    graph, blank = blank_model(config, vocabulary)
+def first_params(config: Config, blank: Any, mesh: Mesh | None = None) -> Any:
     blank = placement.put_params(blank, mesh) if mesh else jax.device_put(blank)
     rule = "optax_adamw" if config.baseline else "sso"
     drawn_by = Config().model_copy(update=config.model_dump(include={*_DRAWN_BY}) | {"rule": rule})
     placed = jax.tree.map(lambda x: x.sharding, blank) if mesh else None
     draw = jax.jit(_draw, static_argnums=0, out_shardings=placed)
-    return graph, draw(drawn_by, config.seed, rules.first_radius(config), blank)
+    return draw(drawn_by, config.seed, rules.first_radius(config), blank)
+
+
+def new_model(config: Config, vocabulary: int) -> tuple[Any, Any]:
+    """The model's graph and its first parameters, on one device."""
+    graph, blank = blank_model(config, vocabulary)
+    return graph, first_params(config, blank)
 
 
 def loss_and_signals(
@@ -121,13 +125,13 @@ class Learner:
     """`params` and `opt_state` are only shapes, until it is initialized or given arrays."""
 
     def __init__(self, config: Config, vocabulary: int, mesh: Mesh) -> None:
-        self.config, self._vocabulary, self._mesh = config, vocabulary, mesh
+        self.config, self._mesh = config, mesh
         self._numbers = config.model_dump(include={*_TRACED})
         self._program = config.model_copy(update=dict.fromkeys(_TRACED + _UNREAD))
         how = attention.implementation(config, mesh.devices.flat[0])
-        self._graph, blank = blank_model(config, vocabulary, how)
-        self._params_placed = placement.param_shardings(blank, mesh)
-        self.params = _placed(blank, self._params_placed)
+        self._graph, self._blank = blank_model(config, vocabulary, how)
+        self._params_placed = placement.param_shardings(self._blank, mesh)
+        self.params = _placed(self._blank, self._params_placed)
         self._state_placed = mup.state_shardings(rules.optimizer(config), self.params)
         self._init = jax.jit(_init, static_argnums=0, out_shardings=self._state_placed)
         shapes = self._init.eval_shape(self._program, self._numbers, self.params)
@@ -153,7 +157,7 @@ class Learner:
         return step.lower(*given).compile()
 
     def initialize(self) -> None:
-        _, self.params = new_model(self.config, self._vocabulary, self._mesh)
+        self.params = first_params(self.config, self._blank, self._mesh)
         self.opt_state = self._init(self._program, self._numbers, self.params)
 
     def step(self, parts: Int[Array, "parts sequences time"]) -> Array:

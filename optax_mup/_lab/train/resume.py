@@ -7,15 +7,20 @@ from typing import Any
 from optax_mup._lab import settings, storage
 from optax_mup._lab.config import CHANGEABLE_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train.folder import read_run, resolved
+from optax_mup._lab.train.folder import Record, read_run, resolved
+
+
+def saved_settings(path: Path, run: Record) -> dict[str, Any]:
+    """Those with which the run started. Format 1 may have them only in its `config.toml`."""
+    return run.get("settings") or settings.read(path / "config.toml")
 
 
 def _require_same(path: Path, given: Mapping[str, Any], checksum: int | None = None) -> None:
     """Refuses settings, or a corpus, other than those with which the run in `path` started."""
     if not (run := read_run(path)):
         return
-    saved = run.get("settings") or settings.read(path / "config.toml")
-    saved = {key: field.default for key, field in Config.model_fields.items()} | saved
+    saved = {key: field.default for key, field in Config.model_fields.items()}
+    saved |= saved_settings(path, run)
     remedy = "Keep it as it was, or give another `--out`."
     # The corpus may have moved, if a checksum can show that it is the same.
     changeable = {*CHANGEABLE_KEYS, *(SOURCE_KEYS if "checksum" in run or checksum is None else ())}

@@ -71,7 +71,7 @@ def _watcher(console: Console, bar: Progress, steps: int) -> Callable[[int, Reco
 
 
 def train(config: Config, resume: bool = False) -> None:
-    path, before = storage.locate(config.out or ""), {}
+    path = storage.locate(config.out or "")
     cluster.join(config)
     console = terminal.console()
     console.quiet = not cluster.leads()
@@ -87,7 +87,7 @@ def train(config: Config, resume: bool = False) -> None:
             _conclude(console, config, before, path)
         return
     with cluster.together():
-        sizes.require_room(sizes.least_bytes(config, corpus.vocabulary, mesh), mesh)
+        sizes.require_least_room(config, corpus.vocabulary, mesh)
     with stopping.watched() as requests:
         with cluster.together():
             log = FolderLog(config, corpus.checksum, resume) if cluster.leads() else Log()

@@ -19,6 +19,7 @@ from optax_mup._lab.config import BYTES, Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.train import checkpoints, folder, learner, rules
 from optax_mup._lab.train.paths import from_paths
+from optax_mup._lab.train.resume import saved_settings
 
 # A model may well draw these, and a terminal would obey them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -129,8 +130,7 @@ def continued(
 def sample(run: Path, given: Sample) -> str:
     if not (saved := folder.read_run(run)):
         raise UserError(f"{run} holds no run. Give the folder that has its run.json.")
-    file = run / "config.toml"
-    config = settings.validate(Config, file, saved.get("settings") or settings.read(file), {})
+    config = settings.validate(Config, run / "config.toml", saved_settings(run, saved), {})
     codec = _codec(config, given.tokenizer)
     if not (prompt := codec.encode(given.prompt or "\n")):
         raise UserError("the tokenizer makes no token of `--prompt`. Give a longer one.")

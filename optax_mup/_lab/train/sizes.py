@@ -96,3 +96,8 @@ def require_room(needed: int, mesh: Mesh) -> None:
             f"the run needs at least {gigabytes(needed)} a device, and each has "
             f"{gigabytes(limit)}. {LESS_MEMORY}"
         )
+
+
+def require_least_room(config: Config, vocabulary: int, mesh: Mesh) -> None:
+    """Refuses at once a run that is far too large, which could take minutes to trace."""
+    require_room(least_bytes(config, vocabulary, mesh), mesh)
