@@ -1,14 +1,16 @@
 """Counts what one device does in a compiled program, and models the time that an H100 takes.
 
 In the model, a kernel takes a launch, and then the longer of its products at the card's peak and
-its bytes at the card's bandwidth. Nothing overlaps. A conditional counts as its cheapest branch and
-a loop that ends on the data as not entered, and each is a wait for the host.
+its bytes at the card's bandwidth. Nothing overlaps. A conditional counts as its dearest branch. A
+loop that ends on the data counts as often as the caller says of its name, and otherwise as not
+entered. Each is a wait for the host.
 """
 
 import collections
 import functools
 import math
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 # By the second, from NVIDIA's data sheet for the H100 SXM.
@@ -67,7 +69,7 @@ def _parse(text: str) -> dict[str, list[_Instruction]]:
     return computations
 
 
-def _add(total: Counts, part: dict[str, float], times: int = 1) -> None:
+def _add(total: Counts, part: dict[str, float], times: float = 1) -> None:
     for key, value in part.items():
         total[key] += times * value
 
@@ -89,8 +91,8 @@ def _attention_flops(call: _Instruction) -> float:
     return products * batch * heads * time * time * size
 
 
-def count(text: str, network: float = NETWORK_BYTES) -> Counts:
-    """From `compiled.as_text()`."""
+def count(text: str, network: float = NETWORK_BYTES, turns: Mapping[str, float] = {}) -> Counts:
+    """From `compiled.as_text()`. `turns` has the mean turns of each named loop in a step."""
     computations = _parse(text)
 
     def within(instruction: _Instruction) -> list[_Instruction]:
@@ -115,7 +117,8 @@ def count(text: str, network: float = NETWORK_BYTES) -> Counts:
                 )
                 depth = math.prod(_numbers(left)[axis] for axis in _numbers(summed[1]))
                 wide = "float32" if "highest" in part.attributes.lower() else "tf32"
-                found["half" if bits == "16" else wide] += 2 * depth * math.prod(_numbers(out))
+                half = bits == "16" or "bf16_bf16_f32" in part.attributes.lower()
+                found["half" if half else wide] += 2 * depth * math.prod(_numbers(out))
         moved = written + sum(read)
         if instruction.operation == "fusion" and "dynamic" in instruction.name:
             # A slice touches only its own part. The smallest operands are its indices.
@@ -133,11 +136,15 @@ def count(text: str, network: float = NETWORK_BYTES) -> Counts:
         for each in computations[name]:
             if each.operation == "while":
                 trips = re.search(r'known_trip_count":\{"n":"(\d+)"', each.attributes)
-                _add(found, total(*each.callees("body")), int(trips[1]) if trips else 0)
-                found["host_waits"] += not trips
+                named = re.search(r'op_name="[^"]*?(\w+)/while"', each.attributes)
+                times = int(trips[1]) if trips else turns.get(named[1], 0) if named else 0
+                _add(found, total(*each.callees("body")), times)
+                if not trips:
+                    _add(found, total(*each.callees("condition")), 1 + times)
+                    found["host_waits"] += 1 + times
             elif each.operation == "conditional":
                 branches = map(total, each.callees(r"\w+_computations?"))
-                _add(found, min(branches, key=lambda branch: branch["seconds"]))
+                _add(found, max(branches, key=lambda branch: branch["seconds"]))
                 found["host_waits"] += 1
             elif each.operation == "call":
                 _add(found, total(*each.callees("to_apply")))

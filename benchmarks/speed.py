@@ -29,7 +29,7 @@ LAYOUT = {"*": mup.Rule("hidden", in_axes=-2, out_axes=-1)}
 def optimizers(scanned: bool) -> dict[str, optax.GradientTransformation]:
     axes = dict.fromkeys(SHAPES, MuonDimensionNumbers(1, 2)) if scanned else None
     return {
-        "optax muon": optax.contrib.muon(RATE, muon_weight_dimension_numbers=axes),
+        "optax muon": optax.chain(optax.stateless(lambda g, _: optax.tree.cast(g, jnp.bfloat16)), optax.contrib.muon(RATE, mu_dtype=jnp.bfloat16, muon_weight_dimension_numbers=axes)),
         "muon": mup.muon(RATE, layout=LAYOUT),
         "sso": mup.sso(RATE, layout=LAYOUT),
         "post clip": mup.muon(RATE, constraint="post_clip", layout=LAYOUT),

@@ -18,6 +18,7 @@ from optax_mup._optimizers import averages, descend
 from optax_mup._rules.flat import (
     FlatTransformation,
     Transformation,
+    at,
     chain,
     from_optax,
     none,
@@ -26,11 +27,11 @@ from optax_mup._rules.flat import (
     with_specs,
     zero_frozen,
 )
-from optax_mup._rules.post_clip import post_clip
+from optax_mup._rules.ledger import ledger_clip
 from optax_mup._rules.pre_decay import check_decay
-from optax_mup._rules.shrinking import Shrinking
 from optax_mup._rules.steepest import scale_to_units
-from optax_mup._rules.whitening import whiten
+from optax_mup._rules.weight_decay import decay_factors
+from optax_mup._rules.whitening import longest_step, whiten
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 # The best peak rate goes as these powers of a run's sizes.
@@ -128,13 +129,18 @@ def recipe(
     check_decay(peak, weight_decay)
     rate = peak if callable(peak) else _schedule(steps, peak)
     given = {"momentum": momentum, "nesterov": True, "mu_dtype": mu_dtype, **_ADAM}
+
+    def longest(spec: ParamSpec, count: Array, norm: Array) -> Array:
+        decay = jnp.abs(at(weight_decay, count)) * decay_factors(spec, of_norms=True)
+        return jnp.abs(at(rate, count)) * (longest_step(spec) + decay * norm)
+
     rules = chain(
         _clip_gradients(max_grad_norm),
         averages(given, not_hidden),
         whiten(ns_steps, ns_dtype),
         scale_to_units(None, None, none, adam=not_hidden),
         *descend(rate, weight_decay, None, _decayed, alone=False),
-        post_clip(radius, Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))),
+        ledger_clip(radius, longest, _checks.ns_dtype(ns_dtype)),
     )
     return on_trees(with_specs(_rescaled, rules), as_layout(layout))
 

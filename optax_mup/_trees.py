@@ -95,16 +95,18 @@ class Flat:
 
         return jax.tree.map_with_path(swap, self.tree, is_leaf=_is_leaf)
 
-    def mirror(self, values: Mapping[str, Any]) -> Any:
+    def mirror(self, values: Mapping[str, Any], boxed: bool = False) -> Any:
         """The tree's structure holding `values`, and `MaskedNode` where there is none.
 
-        Boxes are dropped, because their sharding metadata fits only the parameter's own shape.
+        A box's sharding metadata fits only the parameter's own axes, so it stays only if `boxed`.
         """
-        return jax.tree.map_with_path(
-            lambda keys, _: values.get(path_of(keys), optax.MaskedNode()),
-            self.tree,
-            is_leaf=_is_leaf,
-        )
+
+        def value(keys: tuple[Any, ...], node: Any) -> Any:
+            if (path := path_of(keys)) not in values:
+                return optax.MaskedNode()
+            return jax.tree.map(lambda _: values[path], node) if boxed else values[path]
+
+        return jax.tree.map_with_path(value, self.tree, is_leaf=_is_leaf)
 
 
 def flatten(tree: Any) -> Flat:

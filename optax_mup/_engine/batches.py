@@ -18,8 +18,8 @@ from jax import Array, lax
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack
 from optax_mup._engine.job import (
-    MATRICES,
     STATE,
+    WHITENER,
     Fields,
     MatrixRule,
     map_fields,
@@ -86,7 +86,7 @@ def _in_chunks(
 
     like = jax.eval_shape(lambda batch: on_chunk(take(batch, 0)), batch)
     # These results overwrite their inputs, which saves a second copy of the batch.
-    both = like.keys() & batch.keys() & {"update", STATE}
+    both = like.keys() & batch.keys() & {"update", WHITENER, STATE}
     reused = {n for n in both if signature({n: like[n]}, 1) == signature({n: batch[n]}, 1)}
 
     def step(i: Array, results: Fields) -> Fields:
@@ -108,7 +108,7 @@ def _in_chunks(
 
 def _resized(fields: Fields, shape: Shape, wide: bool) -> Fields:
     """Padded with zeros, or cropped, to the tall `shape`. The matrices may be `wide`."""
-    sides = dict.fromkeys(MATRICES, shape[::-1] if wide else shape) | {
+    sides = dict.fromkeys(("weight", "update"), shape[::-1] if wide else shape) | {
         "u": shape[:1],
         "v": shape[1:],
     }

@@ -17,7 +17,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from optax_mup._engine import pieces
-from optax_mup._engine.job import MATRICES, STATE, Fields, MatrixRule, map_fields, model_matrix
+from optax_mup._engine.job import MATRICES, STATE, Fields, MatrixRule, like, map_fields
 from optax_mup._engine.sharding import moving_order, pin, sharded_like, spread
 from optax_mup._spec.param import ParamSpec
 
@@ -42,7 +42,7 @@ class Stack(NamedTuple):
 
     @property
     def runs(self) -> list[pieces.Run]:
-        return pieces.runs(self.spec, may_flip=not self.rule.external)
+        return pieces.runs(self.spec, may_flip=not (self.rule.sided or self.rule.external))
 
 
 def stack_axes(spec: ParamSpec, count: int, matrix: Array) -> tuple[StackAxis, ...]:
@@ -138,7 +138,7 @@ class _Assignment:
         x = functools.reduce(self._stage, reversed(range(len(self.moves))), x)[unpadded]
         if name == STATE:
             return self._through(x, reversed(self._from_rest(x)))
-        return sharded_like(x, self._stage(model_matrix(stack), 0))
+        return sharded_like(x, self._stage(like(stack, name), 0))
 
 
 def on_whole_matrices(

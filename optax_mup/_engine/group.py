@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from optax_mup._engine import batches, devices, pieces, pools, sharding
 from optax_mup._engine.devices import Stack
-from optax_mup._engine.job import MATRICES, STATE, Fields, is_number, map_fields, model_matrix
+from optax_mup._engine.job import MATRICES, STATE, WHITENER, Fields, is_number, map_fields, model_matrix
 from optax_mup._linalg import products, routes
 from optax_mup._linalg.routes import Route
 from optax_mup._spec.param import ParamSpec
@@ -20,13 +20,14 @@ from optax_mup._spec.param import ParamSpec
 Members = list[list[Fields]]
 
 _MANY_LEAVES = 4
+_KEPT_AS_THEY_ARE = (STATE, WHITENER)
 
 
 def _stack(spec: ParamSpec, members: Sequence[Fields]) -> Fields:
     dtype = products.working_dtype(model_matrix(members[0]).dtype)
 
     def prepared(name: str, x: Array) -> Array:
-        x = x if name == STATE else x.astype(dtype)
+        x = x if name in _KEPT_AS_THEY_ARE else x.astype(dtype)
         return jnp.broadcast_to(x, spec.norm_shape) if is_number(name) else x
 
     stack = jax.tree.map(lambda *x: jnp.stack(x), *(map_fields(prepared, m) for m in members))
@@ -96,7 +97,8 @@ def _on_route(
     else:
         assigned = functools.partial(devices.on_whole_matrices, local, mesh, shared)
         found = pools.pooled(assigned, mesh.size, plan, stacks)
-    return [map_fields(lambda n, x: x if n == STATE else routes.widen(x), own) for own in found]
+    return [
+        map_fields(lambda n, x: x if n in _KEPT_AS_THEY_ARE else routes.widen(x), own) for own in found]
 
 
 def _run(

@@ -4,6 +4,8 @@ A matrix rule takes and returns named fields:
 
 - `weight` and `update` are matrices. A hidden one arrives tall or square. Those of the other roles
   arrive with one block in each row.
+- `whitener` travels as they do, but keeps its own dtype. That of a leaf with one piece and one out
+  axis may have fewer columns.
 - `u` and `v` are singular vectors of the long and the short side. In a leaf's own fields they are
   those of the in and the out side, with the vectors of its pieces laid end to end.
 - `state` is a tree of arrays of any shapes. In a leaf's own fields it is a tuple, with one tree for
@@ -23,7 +25,8 @@ from optax_mup._spec.param import ParamSpec
 
 Fields = dict[str, Any]
 
-MATRICES = ("weight", "update")
+WHITENER = "whitener"
+MATRICES = ("weight", "update", WHITENER)
 VECTORS = ("u", "v")
 STATE = "state"
 
@@ -45,7 +48,9 @@ class MatrixRule(NamedTuple):
     padding: int | None = None
     # It reads only the direction of `update`, which can therefore travel in the route's half type.
     scale_free: bool = False
-    # Its matrices arrive as (in, out), and it may keep a state. Every user's rule is of this kind.
+    # It tells the in side from the out side, so its matrices arrive as (in, out).
+    sided: bool = False
+    # It may keep a state, and sees to its own precision. Every user's rule is of this kind.
     external: bool = False
 
 
@@ -64,6 +69,11 @@ def model_matrix(fields: Fields) -> Any:
     return next(fields[name] for name in MATRICES if name in fields)
 
 
+def like(fields: Fields, name: str) -> Any:
+    """The field whose shape and sharding the resulting matrix of this name has."""
+    return fields[name] if name == WHITENER else model_matrix(fields)
+
+
 def map_fields(function: Callable[[str, Any], Any], fields: Fields) -> Fields:
     """`function(name, array)` on every array, those of the `state` included."""
     return {name: jax.tree.map(functools.partial(function, name), x) for name, x in fields.items()}
@@ -73,7 +83,8 @@ def signature(fields: Fields, leading: int) -> Hashable:
     """What fields must share to be joined along their `leading` axes, the matrices' shape aside."""
 
     def kind(name: str, x: Any) -> Hashable:
-        own = {"u": x.shape[leading + 1 :], "v": x.shape[leading + 1 :], STATE: x.shape[leading:]}
+        own = dict.fromkeys(VECTORS, x.shape[leading + 1 :])
+        own |= dict.fromkeys((STATE, WHITENER), x.shape[leading:])
         return x.dtype, own.get(name)
 
     kinds = (kind(name, x) for name in sorted(fields) for x in jax.tree.leaves(fields[name]))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_mup._engine.job import MATRICES, STATE, Fields
+from optax_mup._engine.job import MATRICES, STATE, WHITENER, Fields
 from optax_mup._spec.param import ParamSpec, piece_labels
 
 _OTHER_SIDE = {"u": "v", "v": "u"}
@@ -99,7 +99,9 @@ def cut(spec: ParamSpec, run: Run, name: str, x: Any) -> Any:
         )
     slices, (rows, columns) = math.prod(x.shape[:leading]), run.shape
     if name in MATRICES:
-        x = x.reshape(slices, sum(spec.in_sizes), sum(spec.out_sizes))
+        x = x.reshape(slices, sum(spec.in_sizes), -1)
+        if len(spec.pieces) == 1:
+            return x
         x = _gather_pieces(spec, x)[:, run.rows, run.columns]
         if len(spec.out_sizes) > 1:
             x = x.reshape(slices, rows, run.count, columns).swapaxes(1, 2)
@@ -120,6 +122,9 @@ def join(spec: ParamSpec, name: str, batches: Sequence[Any], leading: tuple[int,
             for count, tree in zip(counts, batches, strict=True)
         )
     if name in MATRICES:
+        sides = [spec.shape[axis] for axis in spec.in_axes + spec.out_axes]
+        if name == WHITENER and len(spec.pieces) == 1:
+            return batches[0].reshape(*leading, *sides[:-1], -1)
         parts, across = [], len(spec.out_sizes) > 1
         for run, x in zip(runs(spec), batches, strict=True):
             x, (rows, columns) = x.reshape(slices, run.count, *run.shape), run.shape
@@ -129,7 +134,7 @@ def join(spec: ParamSpec, name: str, batches: Sequence[Any], leading: tuple[int,
                 else x.reshape(slices, -1, columns)
             )
         x = _interleave_pieces(spec, jnp.concatenate(parts, axis=2 if across else 1))
-        return x.reshape(*leading, *(spec.shape[a] for a in spec.in_axes + spec.out_axes))
+        return x.reshape(*leading, *sides)
     if name in _OTHER_SIDE:
         x = jnp.concatenate([x.reshape(slices, -1, *x.shape[2:]) for x in batches], axis=1)
         return x.reshape(*leading, *x.shape[1:])

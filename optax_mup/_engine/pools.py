@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack, StackAxis
-from optax_mup._engine.job import MATRICES, STATE, Fields, model_matrix, signature
+from optax_mup._engine.job import MATRICES, STATE, Fields, like, signature
 from optax_mup._engine.sharding import sharded_like
 from optax_mup._spec import ParamSpec
 
@@ -92,7 +92,7 @@ def pooled(
             stop = start + _count(plan[i])
             own = _restored(plan[i], jax.tree.map(operator.itemgetter(slice(start, stop)), found))
             results[i] = {
-                n: sharded_like(x, model_matrix(stacks[i])) if n in MATRICES else x
+                n: sharded_like(x, like(stacks[i], n)) if n in MATRICES else x
                 for n, x in own.items()
             }
             start = stop

@@ -2,12 +2,11 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
 from optax_mup._linalg import products
 from optax_mup._linalg.clip import excess
 
-Rows = Float[Array, "blocks n"]
+Rows = Array
 
 
 def norm(rows: Rows) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 Quintic = tuple[float, float, float]
 
+HEADROOM = 1.01
 # Fitted on a wider interval than this, a quintic dips so near 0 that rounding can flip the sign of
 # a large singular value.
 _WIDEST_FIT = 0.02
@@ -43,16 +44,18 @@ def _compose(lower: float, steps: int, headroom: float) -> tuple[list[Quintic], 
 
 
 @functools.cache
-def minimax_quintics(steps: int, headroom: float = 1.01) -> tuple[Quintic, ...]:
+def minimax_quintics(
+    steps: int, headroom: float = HEADROOM, tolerance: float | None = None
+) -> tuple[Quintic, ...]:
     """`(a, b, c)` of `ax + bx³ + cx⁵` for each step, taking the widest [lower, 1] to nearly 1.
 
-    Up to five steps, "nearly" is within 1%. Each further step gains a digit, up to six digits, and
-    spends the rest of its power on reaching smaller singular values.
+    "Nearly" is within `tolerance`. By default that is 1% up to five steps. Each further step gains
+    a digit, up to six digits, and spends the rest of its power on smaller singular values.
 
     A quintic grows steeply past the end of its interval, so that one step's rounding could compound
     into a blow-up. Each is therefore fitted up to `headroom`, where exact arithmetic ends at 1.
     """
-    tolerance = 10.0 ** -min(max(steps - 3, 2), 6)
+    tolerance = tolerance or 10.0 ** -min(max(steps - 3, 2), 6)
     failing, passing = _SMALLEST_LOWER_END, 1.0
     for _ in range(16):
         middle = (failing * passing) ** 0.5

@@ -5,22 +5,23 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
 
 from optax_mup._linalg import products, symmetric
-from optax_mup._linalg.coefficients import minimax_quintics
-from optax_mup._linalg.routes import Route, fitted_peak, widen
+from optax_mup._linalg.coefficients import HEADROOM, minimax_quintics
+from optax_mup._linalg.routes import FLOAT16, Route, fitted_peak, widen
 from optax_mup._linalg.symmetric import Upper
 
 DEFAULT_STEPS = 5
 
 # From this ratio of the sides, steps on the Gram matrix are cheaper than steps on the matrix.
 _GRAM_ASPECT = 1.5
-# Each step multiplies the Gram matrix's rounding error by up to 70, so it is formed anew after this
-# many. In bfloat16 or TF32 even two are too many, which keeps the Gram form to CPUs.
+# Each step multiplies the Gram matrix's rounding error by up to 17, so it is formed anew after this
+# many. In bfloat16 or TF32 even two are too many, where equal entries make the errors add up.
 _GRAM_STEPS = 3
-# A step rounds three times. In bfloat16 each can be 0.4%, which outgrows the usual headroom of 1%.
-_COARSE_HEADROOM = 1.02
+# In float16 only the last round may be that long, since a later one would magnify its error.
+_FLOAT16_ROUNDS = (2, _GRAM_STEPS)
+# A step in bfloat16, or a round in float16, can be off by more than the usual headroom of 1%.
+_WIDE_HEADROOM = 1.02
 
 
 def _shrink(sum_of_squares: Array) -> Array:
@@ -28,28 +29,45 @@ def _shrink(sum_of_squares: Array) -> Array:
     return products.divide(1.0, sum_of_squares**0.125)
 
 
-def _plain(route: Route, quintics: Array, x: Array) -> Array:
-    """Three whole products in each step, which corrects the rounding of the steps before it."""
-    tall = x.shape[0] >= x.shape[1]
+def _round(route: Route, x: Array, quintics: Array, first: bool = False) -> Array:
+    """Steps that share two products of the matrix's own size. The rest are of its Gram matrix's."""
 
-    def step(x: Array, quintic: Array, first: bool = False) -> Array:
-        gram = route.store(route.product(x.T, x) if tall else route.product(x, x.T))
-        a, b, c = quintic
+    def times(a: Array, b: Array, boost: float = 1.0) -> Array:
+        return route.store(route.product(a, b) / boost)
+
+    wide = x.shape[0] < x.shape[1]
+    # Shrunk, the first factor's entries would underflow float16. A constant that undoes this is
+    # free, since it merges into a product.
+    boost = 2**8 * fitted_peak(max(x.shape)) if first else 1.0
+    gram, factors = times(x, x.T) if wide else times(x.T, x), []
+    for a, b, c in quintics:
+        if factors:
+            own = boost if len(factors) == 1 else 1.0
+            gram = times(factors[-1].T, times(gram, factors[-1], own), own)
         square = route.product(gram, gram)
-        boost = 1.0
-        if first:
-            # Shrunk, the factor's entries would underflow float16. A constant that undoes this is
-            # free, since it merges into the product.
-            boost = 2**12 * fitted_peak(max(x.shape))
+        if first and not factors:
             shrink = _shrink(jnp.sum(square * square))
-            a, b, c = boost * quintic * jnp.stack([shrink, shrink**3, shrink**5])
+            a, b, c = boost * a * shrink, boost * b * shrink**3, boost * c * shrink**5
         identity = jnp.eye(len(gram), dtype=square.dtype)
-        factor = route.store(a * identity + b * widen(gram) + c * square)
-        return route.store((route.product(x, factor) if tall else route.product(factor, x)) / boost)
+        factors.append(route.store(a * identity + b * widen(gram) + c * square))
+    total = functools.reduce(times, factors)
+    return times(total.T, x, boost) if wide else times(x, total, boost)
 
-    x = step(x, quintics[0], first=True)
+
+def _in_rounds(route: Route, quintics: Array, x: Array, size: int, last: int) -> Array:
+    """Rounds of `size` steps, and then one of `last`.
+
+    Each starts from the matrix itself, which corrects the rounding of those before it.
+    """
+    if len(quintics) <= last:
+        return _round(route, x, quintics, first=True)
+    early = len(quintics) - last
+    odd = early % size or size
+    x = _round(route, x, quintics[:odd], first=True)
+    rounds = quintics[odd : early + last * (last == size)].reshape(-1, size, 3)
     # A loop compiles sooner, but on a GPU it spends launches on counting.
-    return lax.scan(lambda x, q: (step(x, q), None), x, quintics[1:], unroll=not route.cpu)[0]
+    x = lax.scan(lambda x, q: (_round(route, x, q), None), x, rounds, unroll=not route.cpu)[0]
+    return x if last == size else _round(route, x, quintics[early:])
 
 
 def _on_gram(x: Array, quintics: Array, first: Array | bool) -> Array:
@@ -102,20 +120,22 @@ def _fewest_flops(quintics: Array, x: Array) -> Array:
     return lax.scan(lambda x, given: (_on_gram(x, *given), None), x, (rounds, firsts))[0]
 
 
-@functools.partial(jax.jit, static_argnames=("route", "steps"))
-def msign(route: Route, x: Float[Array, "m n"], steps: int) -> Float[Array, "m n"]:
+@functools.partial(jax.jit, static_argnames=("route", "steps", "tolerance"))
+def msign(route: Route, x: Array, steps: int, tolerance: float | None = None) -> Array:
     """The result is stored, unless it is a single row or column. `x` may be narrowed already."""
     if min(x.shape) == 1:
         return products.normalize(widen(x))
-    each = minimax_quintics(steps, _COARSE_HEADROOM) if route.coarse else minimax_quintics(steps)
-    quintics = jnp.asarray(each, products.working_dtype(x.dtype))
+    on_gram = _is_long(x) and route.half == FLOAT16
+    headroom = _WIDE_HEADROOM if route.coarse or on_gram else HEADROOM
+    each = minimax_quintics(steps, headroom, tolerance)
+    quintics, x = jnp.asarray(each, products.working_dtype(x.dtype)), route.narrow(x)
     if route.frugal and (_is_long(x) or min(x.shape) >= symmetric.BLOCKED_SIDE):
-        return _fewest_flops(quintics, route.narrow(x))
-    return _plain(route, quintics, route.narrow(x))
+        return _fewest_flops(quintics, x)
+    return _in_rounds(route, quintics, x, *(_FLOAT16_ROUNDS if on_gram else (1, 1)))
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "unroll"))
-def exact_msign(x: Float[Array, "m n"], steps: int, unroll: bool = False) -> Float[Array, "m n"]:
+def exact_msign(x: Array, steps: int, unroll: bool = False) -> Array:
     """With exact products on every platform, for a wide or square `x` of Frobenius norm up to 1."""
 
     def step(x: Array, quintic: Array) -> tuple[Array, None]:

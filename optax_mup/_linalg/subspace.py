@@ -15,7 +15,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
 
 from optax_mup._linalg import products
 from optax_mup._linalg.msign import exact_msign, msign
@@ -86,7 +85,7 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
     return share * cores[0] + (1 - share) * cores[1], products.divide(blend, size)
 
 
-def _krylov_basis(route: Route, m: Array, sign: Array, starts: Float[Array, "2 n"]) -> Array:
+def _krylov_basis(route: Route, m: Array, sign: Array, starts: Array) -> Array:
     """Nearly orthonormal rows that span polynomials in `MᵀΦ` of each start, or are nearly 0."""
 
     def extend(rows: Array, _: None) -> tuple[Array, Array]:

@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
 
 from optax_mup._linalg import products, routes
 from optax_mup._linalg.routes import Route, widen
@@ -43,7 +42,7 @@ class Top(NamedTuple):
     v: Array
 
 
-def noise(seed: Array | int, rows: int, like: Float[Array, " n"]) -> Float[Array, "rows n"]:
+def noise(seed: Array | int, rows: int, like: Array) -> Array:
     """Entries in (−1, 1) that depend on their place and `seed`, and not on the shape or batch.
 
     A hash is one small kernel. `jax.random` takes longer to compile than the rest of the search.
@@ -55,20 +54,20 @@ def noise(seed: Array | int, rows: int, like: Float[Array, " n"]) -> Float[Array
     return (bits >> 8).astype(like.dtype) / 2**23 - 1
 
 
-def largest_entry(a: Float[Array, "n n"]) -> Array:
+def largest_entry(a: Array) -> Array:
     """Of a positive semidefinite matrix, which has it on the diagonal."""
     return widen(jnp.max(jnp.diagonal(a)))
 
 
 def candidates(
     route: Route,
-    a: Float[Array, "n n"],
-    warm: Float[Array, " n"],
+    a: Array,
+    warm: Array,
     seed: Array | int,
     effort: Effort,
     estimator: Estimator,
     precise: bool = False,
-) -> Float[Array, "k n"]:
+) -> Array:
     """Unit rows near the top eigenvector of the positive semidefinite `a`. The first is `warm`.
 
     "power" takes plain powers. "krylov" takes the Chebyshev polynomial that is small below the best
@@ -100,7 +99,7 @@ def candidates(
     return jnp.concatenate([warm[None], products.normalize_rows(rows)])
 
 
-def best_of(w: Float[Array, "m n"], rows: Float[Array, "k n"]) -> Top:
+def best_of(w: Array, rows: Array) -> Top:
     """The triplet of the row that `w` stretches most. Its `sigma` never exceeds the true σ₁.
 
     This product is exact, so the search's rounding enters `sigma` only to second order.
@@ -111,13 +110,23 @@ def best_of(w: Float[Array, "m n"], rows: Float[Array, "k n"]) -> Top:
     return Top(peak * sizes[best], products.divide(images[:, best], sizes[best]), rows[best])
 
 
-def _of_column(w: Float[Array, "m 1"]) -> Top:
+def power_step(w: Array, warm: Array, seed: Array | int) -> Top:
+    """One step of the power method. Sums of products fuse with whatever else reads `w`."""
+    warm = products.finite(warm)
+    # The noise restarts a vector that a matrix of zeros has erased.
+    start = warm + 1e-3 * products.normalize_rows(noise(seed, 1, warm))[0]
+    u = products.normalize(jnp.sum(w * start, 1))
+    v = jnp.sum(w * u[:, None], 0)
+    return Top(products.length(v), u, products.normalize(v))
+
+
+def _of_column(w: Array) -> Top:
     return Top(products.length(w), products.normalize(w[:, 0]), jnp.ones_like(w[0]))
 
 
 @functools.partial(jax.jit, static_argnames=("route", "estimator"))
 def top_triplet(
-    route: Route, w: Float[Array, "m n"], warm: Array, seed: Array | int, estimator: Estimator
+    route: Route, w: Array, warm: Array, seed: Array | int, estimator: Estimator
 ) -> Top:
     """From the last step's vector."""
     if w.shape[1] == 1:
@@ -130,7 +139,7 @@ def top_triplet(
 
 
 @functools.partial(jax.jit, static_argnames="route")
-def measure(route: Route, w: Float[Array, "m n"]) -> Top:
+def measure(route: Route, w: Array) -> Top:
     """With no warm start: dearer than `top_triplet`, and far more accurate."""
     if w.shape[1] == 1:
         return _of_column(w)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
-from jaxtyping import Float
 
 from optax_mup._linalg import products, top
 from optax_mup._linalg.routes import Route
@@ -40,8 +39,8 @@ def _orthonormal_columns(route: Route, x: Array) -> Array:
 @functools.partial(jax.jit, static_argnames=("route", "estimator"))
 def top_triplets(
     route: Route,
-    w: Float[Array, "m n"],
-    warm: Float[Array, "n k"],
+    w: Array,
+    warm: Array,
     seed: Array | int,
     estimator: Estimator,
 ) -> Top:
@@ -65,7 +64,7 @@ def top_triplets(
 
 
 @functools.partial(jax.jit, static_argnames=("route", "k"))
-def measure_several(route: Route, w: Float[Array, "m n"], k: int) -> Top:
+def measure_several(route: Route, w: Array, k: int) -> Top:
     """The top `k` triplets, or all that there are, with no warm start."""
     k = min(k, w.shape[1])
     cold = Top(*(jnp.zeros_like(w, shape=(*side, k)) for side in ((), w.shape[:1], w.shape[1:])))

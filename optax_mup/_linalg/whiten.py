@@ -5,57 +5,92 @@ more than the same step along the others, so they set the learning rate for all.
 shrinks the loud directions, and the step `Qᵀ msign(QM)` goes further in the quiet ones.
 
 Shampoo and SOAP find such a matrix by eigendecomposition, which is slow on an accelerator. Here `Q`
-is nudged at each step instead. With `Z = QM`, and `E = ZZᵀ` scaled to a mean eigenvalue of 1:
+is nudged now and then instead. With `Z = QM`, and `E = ZZᵀ` scaled to a mean eigenvalue of 1:
 
-    Q ← (1 − δ)(I − κδE) Q + δI
+    Q ← (1 − δ)(I − δE) Q + δI
 
 Where the momentum has the power `a`, this settles at `1/q − 1 ∝ q²a`. So `q` falls as `a^(-1/3)` in
 loud directions, and stops at 1 in those that have no gradient at all.
+
+`Q` is block diagonal, with no block larger than the matrix has outputs. Its blocks are kept one
+below the other, so they fit in an array of the matrix's own shape. Spare columns hold zeros.
 """
 
 import functools
+import math
+import os
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jax import Array, lax
 
 from optax_mup._linalg import products
 from optax_mup._linalg.msign import msign
 from optax_mup._linalg.routes import Route, widen
+from optax_mup._linalg.seldom import only_if
 
-# δ. The whitener forgets in about 1 / δ steps.
-_FORGET = 0.01
-# κ. A direction of average power settles at about 1 / (1 + κ).
-_STRENGTH = 1.0
+# δ. The whitener forgets in about 1 / δ nudges.
+_FORGET = float(os.environ.get("FORGET", 0.04))
+# The step is scaled up afterwards, so its sign need only be this near to 1. That buys reach.
+_SIGN_TOLERANCE = float(os.environ.get("TOL", 0.3))
+_MOST_GROWTH = float(os.environ.get("GROW", 4))
+# No step has a larger spectral norm: `Q` and the sign have 1, but for rounding, and a top-up adds 1.
+LONGEST_STEP = 1.1 * _MOST_GROWTH + 1
+# At this Frobenius norm, float16 holds every entry of a Gram matrix.
+_LENGTH = 2.0**7
 
 
-def _nudged(route: Route, whitener: Array, stored: Array, z: Array) -> Array:
-    # `ZZᵀ` and `ZᵀZ` have the same eigenvalues, so the smaller one serves to measure them.
-    wide = z.shape[0] <= z.shape[1]
-    gram = route.product(z, z.T) if wide else route.product(z.T, z)
-    diagonal = jnp.diagonal(gram)
-    peak = jnp.max(diagonal)
-    gram = route.store(products.divide(gram, peak))
-    largest = peak * jnp.sum(route.product(gram, gram) ** 2) ** 0.25
+def block_side(inputs: int, outputs: int) -> int:
+    return math.ceil(inputs / math.ceil(inputs / outputs))
+
+
+def _in_blocks(x: Array, side: int) -> Array:
+    """A single block gets no axis of its own, for which XLA would transpose it."""
+    if len(x) == side:
+        return x
+    return jnp.pad(x, ((0, -len(x) % side), (0, 0))).reshape(-1, side, x.shape[1])
+
+
+def _joined(blocks: Array, rows: int) -> Array:
+    return blocks.reshape(-1, blocks.shape[-1])[:rows]
+
+
+def _sign(route: Route, m: Array, z: Array, q: Array, gain: Array, steps: int) -> Array:
+    """`Qᵀ msign(QM)` at the Frobenius norm of an exact sign. `q` and `z` are `gain` times too large."""
+    sign = route.store(msign(route, _joined(z, len(m)), steps, _SIGN_TOLERANCE))
+    step = route.store(route.product(q.mT, _in_blocks(sign, q.shape[-1])))
+    step, unit = widen(_joined(step, len(m))), gain / _LENGTH
+    length = jnp.sqrt(jnp.maximum(jnp.sum(step * step), 1e-30))
+    growth = jnp.minimum(min(m.shape) ** 0.5 / length, _MOST_GROWTH / gain)
+    # A true sign has an inner product of at least 1 with `M / ‖M‖`. Where the inputs have low rank,
+    # `Q` shrinks the only directions that matter, and without this top-up learning would stall.
+    lacking = jnp.clip(1 - growth * unit * jnp.sum(step * widen(m)), 0, 1)
+    return route.store(growth * step + lacking * unit * widen(m))
+
+
+def _nudged(route: Route, whitener: Array, z: Array) -> Array:
+    (rows, columns), side = whitener.shape, z.shape[-2]
+    q = widen(_in_blocks(whitener[:, :side], side))
+    gram = route.store(route.product(z, z.mT))
+    mean = jnp.sum(widen(jnp.diagonal(gram, axis1=-2, axis2=-1))) / rows
+    largest = jnp.max(jnp.sum(route.product(gram, gram) ** 2, (-2, -1))) ** 0.25
     # No direction may lose more than all of its length. That keeps ‖Q‖₂ at most 1 on any input.
-    divisor = jnp.maximum(jnp.sum(diagonal) / (len(z) * _STRENGTH * _FORGET), largest)
-    if wide:
-        removed = products.divide(peak, divisor) * route.product(gram, stored)
-    else:
-        inner = route.store(route.product(z.T, stored))
-        removed = products.divide(1.0, divisor) * route.product(z, inner)
-    return (1 - _FORGET) * (whitener - removed) + _FORGET * jnp.eye(len(z), dtype=whitener.dtype)
+    share = products.divide(1.0, jnp.maximum(mean / _FORGET, largest))
+    kept = q - share * widen(route.store(route.product(gram, route.store(q))))
+    new = (1 - _FORGET) * kept + _FORGET * jnp.eye(side, dtype=q.dtype)
+    return jnp.pad(_joined(new, rows), ((0, 0), (0, columns - side))).astype(whitener.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("route", "steps"))
 def whitened_sign(
-    route: Route, momentum: Float[Array, "n m"], whitener: Float[Array, "n n"], steps: int
-) -> tuple[Float[Array, "n m"], Float[Array, "n n"]]:
-    """`Qᵀ msign(QM)` at the Frobenius norm of that msign, and the next `Q`."""
-    stored = route.store(whitener)
-    z = route.narrow(route.product(stored, route.narrow(momentum)))
-    sign = route.store(msign(route, z, steps))
-    step = widen(route.store(route.product(stored.T, sign)))
-    growth = products.divide(jnp.linalg.norm(widen(sign)), jnp.linalg.norm(step))
-    return growth * step, _nudged(route, whitener, stored, z)
+    route: Route, momentum: Array, whitener: Array, refresh: Array, steps: int
+) -> tuple[Array, Array]:
+    """The step, stored, and the next `Q`, which is a new one only if `refresh` is true."""
+    m, side = route.narrow(momentum), block_side(*momentum.shape)
+    # It brings `M` to `_LENGTH`, and goes onto `Q`, so that the product needs no further pass.
+    gain = _LENGTH * lax.rsqrt(jnp.maximum(jnp.sum(widen(m) ** 2), 1e-4))
+    q = route.store(gain * widen(_in_blocks(whitener[:, :side], side)))
+    z = route.store(route.product(q, _in_blocks(m, side)))
+    fixed = lax.stop_gradient(z)
+    whitener = only_if("refresh", refresh, lambda old: _nudged(route, old, fixed), whitener)
+    return _sign(route, m, z, q, gain, steps), whitener

@@ -35,6 +35,13 @@ def radius_bound(radius: Radius, spec: ParamSpec, state: Fields, rms: bool) -> A
     return jnp.where(state["norm"] == 0, DEFAULT_RADIUS * norms.unit(spec, rms), state["norm"])
 
 
+def no_entry(name: str, path: str) -> ValueError:
+    return ValueError(
+        f"The state of `{name}` has no entry for {path!r}. Call `init` on the same parameters, "
+        "with the same layout."
+    )
+
+
 def constraint(
     name: str,
     state_type: type[State],
@@ -86,10 +93,7 @@ def constraint(
             path = spec.path
             if spec.bounded and applies(spec):
                 if path not in stored["norm"]:
-                    raise ValueError(
-                        f"The state of `{name}` has no entry for {path!r}. Call `init` on the "
-                        "same parameters, with the same layout."
-                    )
+                    raise no_entry(name, path)
                 row = {quantity: stored[quantity][path] for quantity in quantities}
                 given = numbers(spec, row, state.count)
                 rows[path] = row | {"bound": shaped(spec, given["bound"], row["norm"])}
@@ -102,7 +106,9 @@ def constraint(
                 jobs.append(free(spec, updates[path], state.count))
         results = run_jobs(jobs, ns_dtype, seed=state.count)
 
-        new = zero_frozen(updates, model) | {p: found.pop("update") for p, found in results.items()}
+        new = zero_frozen(updates, model) | {
+            path: found.pop("update") for path, found in results.items() if "update" in found
+        }
         new = {path: x.astype(weights[path].dtype) for path, x in new.items()}
         for path, row in rows.items():
             row |= {q: x.astype(row[q].dtype) for q, x in results[path].items()}

@@ -19,6 +19,8 @@ from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, 
 from optax_mup._rules.shrinking import Method, Shrinking
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
+NAME = "spectral_post_clip"
+
 
 def _clip_matrix(
     how: Shrinking,
@@ -67,8 +69,7 @@ def clip_at(
         return {"bound": bound(spec, state, count)}
 
     rule = how.rule(_clip_matrix, clip_blocks, _clip_rms)
-    name = "spectral_post_clip"
-    return constraint(name, how.state_type, rule, numbers, applies, how.k, how.ns_dtype)
+    return constraint(NAME, how.state_type, rule, numbers, applies, how.k, how.ns_dtype)
 
 
 def spectral_post_clip(

@@ -1,4 +1,4 @@
-"""The rules' optimizer states. Checkpoints hold these fields, so they never change.
+"""The rules' optimizer states. Checkpoints hold these fields, so a change needs `_migrate`.
 
 Every field but `count` mirrors the parameters, with `optax.MaskedNode` for those left alone.
 `bound` and `norm` are absolute, with one number for each stacked slice and piece; a `bound` of 0
@@ -57,6 +57,21 @@ class PerMatrixState(NamedTuple):
     """
 
     inner_states: Any
+
+
+class WhiteningState(NamedTuple):
+    """Of `scale_by_whitened_msign`. Each whitener has its parameter's axes, and its Flax box."""
+
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    whitener: Any
+
+
+class LedgerState(NamedTuple):
+    """Of the recipe's clip. No hidden matrix with this `fingerprint` is above its `ceiling`."""
+
+    inner: SpectralState
+    ceiling: Any
+    fingerprint: Any
 
 
 class RelativeState(NamedTuple):

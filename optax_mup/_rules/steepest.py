@@ -42,12 +42,16 @@ def _sign_blocks(update: Array, **_: Array) -> Fields:
     return {"update": blocks.sign(update)}
 
 
+def step_factors(spec: ParamSpec) -> np.ndarray:
+    """The norm of a step at learning rate 1, in a shape that broadcasts to the leaf's."""
+    return np.array([piece.step for piece in spec.pieces])[piece_index(spec)] * layer_factors(spec)
+
+
 def steepest_job(spec: ParamSpec, direction: Array, rate: Any, ns_steps: int) -> Job:
     """The job that takes `direction` to its sign, `rate` units long."""
     hidden = MatrixRule(_sign_matrix, (ns_steps,), either_way=True, padding=0, scale_free=True)
-    lengths = np.array([piece.step for piece in spec.pieces])[piece_index(spec)]
     rule = hidden if spec.hidden else MatrixRule(_sign_blocks)
-    return Job(rule, spec, {"update": direction}, factor=rate * (lengths * layer_factors(spec)))
+    return Job(rule, spec, {"update": direction}, factor=rate * step_factors(spec))
 
 
 def scale_to_units(

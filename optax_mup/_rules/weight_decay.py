@@ -9,7 +9,14 @@ import optax
 from optax_mup import _checks
 from optax_mup._engine import layer_factors
 from optax_mup._rules.flat import FlatTransformation, Model, Selector, at
+from optax_mup._spec import ParamSpec
 from optax_mup._trees import Arrays, is_function, path_of, prefixes
+
+
+def decay_factors(spec: ParamSpec, of_norms: bool = False) -> Any:
+    """What a leaf's rules multiply the decay by."""
+    own = 1.0 if spec.decay_multiplier is None else spec.decay_multiplier
+    return own * spec.lr_multiplier * layer_factors(spec, of_norms)
 
 
 def add_weight_decay(
@@ -32,8 +39,7 @@ def add_weight_decay(
                 raise ValueError(f"`mask` has no entry for {spec.path!r}. Make it from the params.")
             own = (decay > 0) / spec.radius if alone and isinstance(spec.radius, float) else decay
             step, weight = updates[spec.path], model.weight(spec.path, "weight_decay")
-            own = own if spec.decay_multiplier is None else own * spec.decay_multiplier
-            rate = jnp.asarray(on[0] * own * spec.lr_multiplier * layer_factors(spec), step.dtype)
+            rate = jnp.asarray(on[0] * own * decay_factors(spec), step.dtype)
             new[spec.path] = step + rate * weight.astype(step.dtype)
         return new, counted
 

@@ -7,16 +7,16 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optax_mup._engine import state_spec
-from optax_mup._rules.states import PerMatrixState, RelativeState, State
+from optax_mup._rules.states import LedgerState, PerMatrixState, RelativeState, State, WhiteningState
 from optax_mup._trees import path_of
 
-_OURS = State | PerMatrixState | RelativeState
+_OURS = State | LedgerState | PerMatrixState | RelativeState | WhiteningState
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
     """A `NamedSharding` for each array of `tx.init(params)`, for `jit` or a checkpoint's restore.
 
-    Momenta and other copies of a parameter are sharded like it. The state of `per_matrix` is spread
+    Momenta, whiteners and copies of a parameter are sharded like it. `per_matrix` spreads its state
     over the whole mesh. The rest, which is a few vectors and numbers for each matrix, is
     replicated. It computes nothing and allocates nothing.
 
@@ -56,7 +56,10 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
         if isinstance(node, PerMatrixState):
             return jax.tree.map(lambda x: NamedSharding(mesh, state_spec(x.shape, mesh)), node)
         replicated = mesh and NamedSharding(mesh, PartitionSpec())
-        if isinstance(node, State | RelativeState):
+        if isinstance(node, WhiteningState):
+            whitener = jax.tree.map_with_path(lambda own, _: placed[own], node.whitener)
+            return WhiteningState(replicated, whitener)
+        if isinstance(node, State | LedgerState | RelativeState):
             return jax.tree.map(lambda _: replicated, node)
         # `optax.tree_map_params` cannot see into `partition`, but a copy's path ends with its own.
         owners = (keys[i:] for i in range(len(keys) + 1) if keys[i:] in arrays)

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Float, Int
 
 from optax_mup._lab.train.placement import BY_SEQUENCE, on_each_device, own_sequences
 
@@ -55,7 +54,7 @@ def _backward(gradients: tuple[Array, Array], factor: Array) -> tuple[Any, ...]:
 _summed.defvjp(_forward, _backward)
 
 
-def _on_one_device(features: Array, kernel: Array, targets: Array) -> Float[Array, " 1"]:
+def _on_one_device(features: Array, kernel: Array, targets: Array) -> Array:
     count = targets.size
     # A power of two, which most often divides the tokens and suits the matrix units.
     size = 2 ** (max(MAX_LOGITS // kernel.shape[1], 1).bit_length() - 1)
@@ -66,8 +65,8 @@ def _on_one_device(features: Array, kernel: Array, targets: Array) -> Float[Arra
 
 
 def in_chunks(
-    features: Float[Array, "batch time width"],
-    kernel: Float[Array, "width vocabulary"],
+    features: Array,
+    kernel: Array,
     targets: Int[Array, "batch time"],
 ) -> Array:
     """The mean cross entropy of the logits `features @ kernel`."""

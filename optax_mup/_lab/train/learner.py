@@ -11,7 +11,6 @@ import optax
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Int
 
 import optax_mup as mup
 from optax_mup._lab.config import Config

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jaxtyping import Float, Int
 
 from optax_mup._lab.config import ACTIVE_EXPERTS, Config
 from optax_mup._lab.train.attention import Implementation, attend
@@ -21,7 +20,7 @@ _BASE_HEAD_SIZE = 32
 _gelu = jax.checkpoint(jax.nn.gelu, prevent_cse=False)
 
 
-def _rotate(x: Float[Array, "batch time heads size"]) -> Array:
+def _rotate(x: Array) -> Array:
     """Rotary position encoding."""
     half = x.shape[-1] // 2
     angles = jnp.outer(jnp.arange(x.shape[1]), _ROTARY_BASE ** -(jnp.arange(half) / half))[:, None]
@@ -41,7 +40,7 @@ def _scale(query: Array) -> float:
 class Logits(nnx.Module):
     """Shows attention's logits to a coordinate check. Anywhere else the compiler drops them."""
 
-    def __call__(self, query: Array, key: Array) -> Float[Array, "batch heads time time"]:
+    def __call__(self, query: Array, key: Array) -> Array:
         logits = jnp.einsum("bthk,bshk->bhts", query, key).astype(jnp.float32)
         return logits * _scale(query)
 
@@ -79,7 +78,7 @@ class ExpertLayer(nnx.Module):
         self.kernel = nnx.Param(draw(rngs.params(), (config.experts, config.width, config.width)))
         self.dtype = config.compute_dtype
 
-    def __call__(self, x: Float[Array, "batch time experts width"]) -> Array:
+    def __call__(self, x: Array) -> Array:
         return jnp.einsum("btei,eio->bteo", *(a.astype(self.dtype) for a in (x, self.kernel[...])))
 
 
@@ -93,7 +92,7 @@ class Mixture(nnx.Module):
         self.router = nnx.Linear(config.width, config.experts, use_bias=False, rngs=rngs)
         self.experts = nnx.data({name: ExpertLayer(config, rngs) for name in ("up", "down")})
 
-    def __call__(self, x: Array) -> tuple[Array, Float[Array, " experts"]]:
+    def __call__(self, x: Array) -> tuple[Array, Array]:
         scores = self.router(x)
         count = scores.shape[-1]
         best, chosen = lax.top_k(scores, ACTIVE_EXPERTS)
@@ -107,10 +106,10 @@ class Mixture(nnx.Module):
 class Signals(NamedTuple):
     """Of the outputs of a block's attention and MLP. A model stacks those of its blocks."""
 
-    mean_square: Float[Array, "... 2"]
-    largest: Float[Array, "... 2"]
+    mean_square: Array
+    largest: Array
     # The share of the tokens that goes to each expert.
-    load: Float[Array, "... experts"] | None
+    load: Array | None
 
 
 class Block(nnx.Module):
@@ -150,7 +149,7 @@ class Transformer(nnx.Module):
 
     def features(
         self, tokens: Int[Array, "batch time"]
-    ) -> tuple[Float[Array, "batch time width"], Signals]:
+    ) -> tuple[Array, Signals]:
         """What the head reads."""
 
         def apply(x: Array, block: Block) -> tuple[Array, Signals]:
@@ -169,5 +168,5 @@ class Transformer(nnx.Module):
             signals = _stack(each)
         return self.final_norm(x), signals
 
-    def logits(self, features: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
+    def logits(self, features: Array) -> Array:
         return self.head(features).astype(jnp.float32)

@@ -1,0 +1,67 @@
+"""Bounds on the spectral norm that follow from inequalities, with no search for singular vectors.
+
+docs/optimizers.md gives the argument.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optax_mup._linalg import products
+from optax_mup._linalg.routes import Route, fitted_peak, widen
+from optax_mup._linalg.top import largest_entry
+
+_SQUARINGS = 5
+# The cut is made with `(WᵀW)^N` for N = 2 to this power.
+_CUT_SQUARINGS = 2
+# `σ − εσ(σ/b)^2N` rises on all of [0, b] while ε is at most this.
+DEEPEST_CUT = 1 / (2 * 2**_CUT_SQUARINGS + 1)
+
+
+def _rounding(route: Route) -> float:
+    """What rounding can take off the measured bound: twice that of one stored matrix."""
+    return 1.008 if route.coarse else 1.001
+
+
+@functools.partial(jax.jit, static_argnames="route")
+def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Array, Array]:
+    """What to subtract from `w` to bring it towards `target`, and its new ceiling.
+
+    `ceiling` is a bound on the norm that is already known, and may be infinite.
+    """
+    x, peak = products.rescale(w)
+    size = fitted_peak(max(w.shape))
+    x = route.store(size * x)
+
+    def scaled(gram: Array) -> tuple[Array, Array]:
+        largest = largest_entry(gram)
+        return route.store(widen(gram) * products.divide(1.0, largest)), largest
+
+    def square(power: Array, _: None) -> tuple[Array, Array]:
+        return scaled(route.gram(power))
+
+    def squared(power: Array, times: int) -> tuple[Array, Array]:
+        return jax.lax.scan(square, power, length=times, unroll=not route.cpu)
+
+    wide = w.shape[0] < w.shape[1]
+    power, first = scaled(route.gram(x.T if wide else x))
+    cutter, early = squared(power, _CUT_SQUARINGS)
+    last, late = squared(cutter, _SQUARINGS - _CUT_SQUARINGS)
+    # The Frobenius norm bounds the top eigenvalue of the last power. Roots undo the squarings.
+    top = jnp.sqrt(jnp.sum(widen(last) ** 2))
+    for scale in late[::-1]:
+        top = jnp.sqrt(top * scale)
+    top_of_cutter = top
+    for scale in early[::-1]:
+        top = jnp.sqrt(top * scale)
+    measured = jnp.sqrt(top * first) * peak / size
+    ceiling = jnp.minimum(ceiling, _rounding(route) * measured)
+
+    excess = 1 - products.divide(jnp.minimum(target, ceiling), ceiling)
+    fraction = jnp.where(ceiling > target, jnp.minimum(excess, DEEPEST_CUT), 0)
+    reach = products.divide(measured, ceiling) ** 2 ** (_CUT_SQUARINGS + 1)
+    factor = fraction * products.divide(reach, top_of_cutter) * peak / size
+    filtered = route.store(route.product(cutter, x) if wide else route.product(x, cutter))
+    return factor * widen(filtered), (1 - fraction) * ceiling
