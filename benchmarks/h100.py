@@ -6,9 +6,7 @@ how it is made. Where JAX has a GPU or a TPU, the step is also run there and tim
 
 import argparse
 import itertools
-import re
 import sys
-import time
 from typing import Any
 
 import flops
@@ -53,6 +51,13 @@ _TARGET = f"""
     gpu_device_info {{ {" ".join(f"{key}: {value}" for key, value in DEVICE.items())} }}
 """
 CARDS_IN_A_NODE = 8
+# How often a step takes each piece of work that it may skip. docs/speed.md has the runs that give
+# the mean share of steps at which the recipe measures its weights.
+TURNS = {
+    "cheapest": {},
+    "dearest": {"refresh": 1, "measure": 1, "clip": 1},
+    "mean": {"refresh": 1 / 4, "measure": 0.05},
+}
 
 
 def cards(count: int) -> list[Any]:
@@ -67,9 +72,9 @@ def cards(count: int) -> list[Any]:
     return found.devices
 
 
-def under_fsdp(shapes: Any, devices: list[Any]) -> Any:
-    """Each matrix is sharded along its shorter side."""
-    mesh = jax.sharding.Mesh(np.array(devices), ("fsdp",))
+def under_fsdp(shapes: Any, devices: list[Any], replicas: int = 1) -> Any:
+    """Each matrix is sharded along its shorter side, and repeated along a data axis."""
+    mesh = jax.sharding.Mesh(np.array(devices).reshape(replicas, -1), ("data", "fsdp"))
 
     def placed(x: Any) -> jax.ShapeDtypeStruct:
         before = x.ndim - (2 if x.shape[-2] <= x.shape[-1] else 1)
@@ -79,80 +84,74 @@ def under_fsdp(shapes: Any, devices: list[Any]) -> Any:
     return jax.tree.map(placed, shapes)
 
 
-def traced_step(tx: optax.GradientTransformation, params: Any, in_place: bool) -> Any:
-    """An update and its application. The state and the params are donated.
-
-    JAX pairs donated buffers with results in order. So unless `in_place` returns the state first,
-    each weight takes its momentum's buffer, and a copy of the weights has to wait in between.
-    """
-    order = -1 if in_place else 1
-
-    def step(grads: Any, state: Any, params: Any) -> tuple[Any, ...]:
-        updates, state = tx.update(grads, state, params)
-        return (optax.apply_updates(params, updates), state)[::order]
-
-    placed = mup.state_shardings(tx, params)
-    state = jax.tree.map(
+def state_like(tx: optax.GradientTransformation, params: Any) -> Any:
+    return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         jax.eval_shape(tx.init, params),
-        placed,
+        mup.state_shardings(tx, params),
     )
-    out = (jax.tree.map(lambda x: x.sharding, params), placed)[::order]
-    return jax.jit(step, out_shardings=out, donate_argnums=(1, 2)).trace(params, state, params)
 
 
-def measured_seconds(
-    tx: optax.GradientTransformation, shapes: Any, given: argparse.Namespace
-) -> float:
-    step = traced_step(tx, shapes, given.in_place).lower().compile()
-    params = mup.initialize(jax.random.key(0), shapes, layout=speed.LAYOUT)
-    grads = jax.device_put(speed.gradients(params), jax.tree.map(lambda x: x.sharding, shapes))
-    state, times = jax.jit(tx.init, out_shardings=mup.state_shardings(tx, params))(params), []
-    for _ in range(given.repeats + 1):
-        start = time.perf_counter()
-        found = jax.block_until_ready(step(grads, state, params))
-        times.append(time.perf_counter() - start)
-        params, state = found[::-1] if given.in_place else found
-    return float(np.median(times[1:]))
+def traced_step(tx: optax.GradientTransformation, params: Any) -> Any:
+    """An update and its application, which overwrite the state and the params."""
+    state = state_like(tx, params)
+    out = jax.tree.map(lambda x: x.sharding, (state, params))
+    step = jax.jit(speed.in_place(tx), out_shardings=out, donate_argnums=(1, 2))
+    return step.trace(params, state, params)
 
 
-def row(
-    tx: optax.GradientTransformation, shapes: Any, given: argparse.Namespace
-) -> dict[str, float]:
-    traced = traced_step(tx, under_fsdp(shapes, cards(given.devices)), given.in_place)
-    compiled = traced.lower().compile()
-    found = hlo.count(compiled.as_text())
-    on_tpu = flops.products(traced.jaxpr, "tpu")
+def temporary_bytes(tx: optax.GradientTransformation, params: Any) -> int:
+    """Of an update that overwrites its gradients, as it does inside a training step."""
+    update = jax.jit(tx.update, donate_argnums=(0, 1))
+    compiled = update.lower(params, state_like(tx, params), params).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def measured_seconds(tx: optax.GradientTransformation, shapes: Any, repeats: int) -> float:
+    step = traced_step(tx, shapes).lower().compile()
+    params = mup.initialize(jax.random.key(0), shapes, radius=1.0, layout=speed.LAYOUT)
+    state = jax.jit(tx.init, out_shardings=mup.state_shardings(tx, params))(params)
+    return float(speed.step_seconds(step, state, params, repeats).mean())
+
+
+def row(tx: optax.GradientTransformation, params: Any) -> dict[str, float]:
+    """Counts are of the cheapest step. Post clip takes that while it is slack, or else the dearest."""
+    traced = traced_step(tx, params)
+    triton, cublas = (
+        traced.lower().compile({"xla_gpu_enable_triton_gemm": on}).as_text() for on in (True, False)
+    )
+    found, on_tpu = hlo.count(triton), flops.products(traced.jaxpr, "tpu")
     return {
         "launches": found["launches"],
         "host waits": found["host_waits"],
         "GB moved": found["bytes"] / 1e9,
         "GB sent": found["sent"] / 1e9,
-        **{f"GFLOP {precision}": found[precision] / 1e9 for precision in hlo.PEAK_FLOPS},
-        "temporary GB": compiled.memory_analysis().temp_size_in_bytes / 1e9,
+        "GFLOP": sum(found[precision] for precision in hlo.PEAK_FLOPS) / 1e9,
+        "temporary GB": temporary_bytes(tx, params) / 1e9,
         "highest on TPU": sum(times for times, product in on_tpu if flops.is_highest(product)),
-        "modelled ms": 1e3 * found["seconds"],
+        **{
+            f"{prefix}{kind} ms": 1e3 * hlo.count(text, turns=turns)["seconds"]
+            for prefix, text in (("", triton), ("cuBLAS ", cublas))
+            for kind, turns in TURNS.items()
+        },
     }
 
 
-def compare(shapes: Any, scanned: bool, given: argparse.Namespace) -> str:
-    rows = {}
-    for name, tx in speed.optimizers(scanned).items():
-        if re.search(given.only, name):
-            rows[name] = row(tx, shapes, given)
-            if given.repeats:
-                here = under_fsdp(shapes, jax.devices()[: given.devices])
-                rows[name]["measured ms"] = 1e3 * measured_seconds(tx, here, given)
-    if not rows:
-        sys.exit(f"--only matches none of {', '.join(speed.optimizers(scanned))}.")
-    for own, kind in itertools.product(rows.values(), ("modelled", "measured")):
-        if baseline := rows.get("optax muon", {}).get(f"{kind} ms"):
-            own[f"optax / this, {kind}"] = baseline / own[f"{kind} ms"]
+def compare(shapes: Any, scanned: bool, names: list[str], given: argparse.Namespace) -> str:
+    rows, made = {}, speed.optimizers(scanned)
+    for name in names:
+        rows[name] = row(made[name], under_fsdp(shapes, cards(given.devices), given.replicas))
+        if given.repeats:
+            here = under_fsdp(shapes, jax.devices()[: given.devices], given.replicas)
+            rows[name]["measured ms"] = 1e3 * measured_seconds(made[name], here, given.repeats)
+    for own, kind in itertools.product(rows.values(), ("mean", "cuBLAS mean", "measured")):
+        if baseline := rows.get(speed.BASELINE, {}).get(f"{kind} ms"):
+            own[f"speed, {kind}"] = baseline / own[f"{kind} ms"]
     cells = [
-        [name, *(f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in own.values())]
-        for name, own in rows.items()
+        [what, *(f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in (r[what] for r in rows.values()))]
+        for what in rows[names[0]]
     ]
-    return table(["optimizer", *next(iter(rows.values()))], cells)
+    return table(["", *names], cells)
 
 
 def main() -> None:
@@ -164,10 +163,13 @@ def main() -> None:
     parser.add_argument(
         "--repeats", type=int, help="timed steps; 20 on enough accelerators, else 0"
     )
-    parser.add_argument("--in-place", action="store_true", help="each buffer keeps its own role")
+    parser.add_argument("--replicas", type=int, default=1, help="the size of a data axis")
     given = parser.parse_args()
+    names = speed.chosen(parser, given.only)
     if given.devices < 1 or given.devices % min(given.devices, CARDS_IN_A_NODE):
         parser.error(f"--devices must be from 1 to {CARDS_IN_A_NODE}, or a multiple of that")
+    if given.replicas < 1 or given.devices % given.replicas:
+        parser.error("--replicas must divide --devices")
     if any(width % given.devices for width in given.widths):
         parser.error("--devices must divide each of --widths")
     enough = given.devices <= jax.device_count()
@@ -182,7 +184,7 @@ def main() -> None:
     for width, layers, form in itertools.product(given.widths, given.layers, given.forms):
         scanned = form == "scanned"
         print(f"\nwidth {width}, {layers} {form} layers")
-        print(compare(speed.model(width, layers, scanned), scanned, given), flush=True)
+        print(compare(speed.model(width, layers, scanned), scanned, names, given), flush=True)
 
 
 if __name__ == "__main__":

@@ -33,9 +33,12 @@ def row(config: Config, devices: int) -> dict[str, str]:
     # JAX asks the installed cuDNN for its version while it traces. Compiling does not need it.
     with mock.patch.object(fused_attention_stablehlo, "check_cudnn_version", return_value=91000):
         compiled = learner.compiled_step
-    update = h100.traced_step(rules.optimizer(config), learner.params, in_place=True)
+    update = h100.traced_step(rules.optimizer(config), learner.params)
     network = hlo.NVLINK_BYTES if devices <= h100.CARDS_IN_A_NODE else hlo.NETWORK_BYTES
-    step, own = (hlo.count(x.as_text(), network) for x in (compiled, update.lower().compile()))
+    step, own = (
+        hlo.count(x.as_text(), network, h100.TURNS["mean"])
+        for x in (compiled, update.lower().compile())
+    )
     # A real step hides much of the model's traffic behind its products.
     hidden = step["seconds"] - (step["sent"] - own["sent"]) / network
     peak = sizes.peak_bytes(compiled)

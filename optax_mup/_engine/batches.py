@@ -74,9 +74,14 @@ def _in_chunks(
     @jax.jit
     def on_chunk(chunk: Fields) -> Fields:
         if size > 1:
-            return jax.vmap(function)(chunk)
-        # Under `vmap`, a loop that ends on the data copies its whole state at every turn.
-        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], chunk)))
+            found = jax.vmap(function)(chunk)
+        else:
+            # Under `vmap`, a loop that ends on the data copies its whole state at every turn.
+            found = jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], chunk)))
+        if chunks > 1 and "update" in found.keys() & chunk.keys():
+            # In its input's type, it can overwrite that input.
+            found["update"] = found["update"].astype(chunk["update"].dtype)
+        return found
 
     if chunks == 1:
         return on_chunk(batch)

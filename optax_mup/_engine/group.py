@@ -42,9 +42,12 @@ def _false_after(stacks: Sequence[Fields]) -> Array:
     return jnp.logical_and(corner > 1, corner < 0)
 
 
-def _wait(never: Array, members: Sequence[Fields]) -> list[Fields]:
+def _wait(never: Array, members: Sequence[Fields], moves: bool) -> list[Fields]:
     """Keeps a stack from being built early, which would hold every group in memory at once."""
-    first = {n: jnp.where(never, 0, x) if n in MATRICES else x for n, x in members[0].items()}
+    # A single leaf that stays on its device is not copied, unless it is made to wait.
+    free = len(members) == 1 and not moves and "update" in members[0]
+    names = ("update",) if free else MATRICES
+    first = {n: jnp.where(never, 0, x) if n in names else x for n, x in members[0].items()}
     return [first, *members[1:]]
 
 
@@ -87,10 +90,18 @@ def _narrowed(route: Route, stack: Stack, fields: Fields) -> Fields:
     return fields | {"update": route.store(routes.fit(fields["update"], sides))}
 
 
+def _stays_in_place(mesh: AbstractMesh, fields: Fields) -> bool:
+    return sharding.devices(mesh) == 1 and model_matrix(fields).nbytes > batches.ACCELERATOR_CHUNK
+
+
 def _on_route(
     plan: Sequence[Stack], mesh: AbstractMesh, route: Route, stacks: list[Fields], shared: Fields
 ) -> list[Fields]:
-    stacks = [_narrowed(route, *each) for each in zip(plan, stacks, strict=True)]
+    # A stack of many chunks that stays on its device is overwritten chunk by chunk, with no copy.
+    stacks = [
+        fields if _stays_in_place(mesh, fields) else _narrowed(route, stack, fields)
+        for stack, fields in zip(plan, stacks, strict=True)
+    ]
     local = functools.partial(batches.run_rules, route)
     if sharding.devices(mesh) == 1:
         found = local(plan, stacks, shared)
@@ -120,7 +131,7 @@ def _run(
 
     inputs = [[map_fields(at_rest, fields) for fields in same] for same in inputs]
     stacks = [
-        _stack(stack.spec, same if turn is None else _wait(turn, same))
+        _stack(stack.spec, same if turn is None else _wait(turn, same, sharding.devices(mesh) > 1))
         for stack, same in zip(plan, inputs, strict=True)
     ]
     if whole:

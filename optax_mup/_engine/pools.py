@@ -5,22 +5,29 @@ devices, and every device would work on six matrices, most of them zeros.
 """
 
 import collections
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack, StackAxis
-from optax_mup._engine.job import MATRICES, STATE, Fields, like, signature
+from optax_mup._engine.job import MATRICES, STATE, WHITENER, Fields, MatrixRule, like, model_matrix, signature
 from optax_mup._engine.sharding import sharded_like
 from optax_mup._spec import ParamSpec
 
 
 def _count(stack: Stack) -> int:
     return math.prod(axis.length for axis in stack.axes)
+
+
+def _shape(stack: Stack) -> tuple[int, int]:
+    return stack.runs[0].oriented_shape
 
 
 def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> list[list[int]]:
@@ -32,38 +39,74 @@ def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> lis
         if placed or len(stack.spec.pieces) > 1 or _count(stack) % devices == 0:
             pools.append([i])
         else:
-            kinds[
-                stack.rule, stack.runs[0].oriented_shape, signature(fields, len(stack.axes))
-            ].append(i)
-    for same in kinds.values():
-        counts = [_count(plan[i]) for i in same]
-        saves = math.ceil(sum(counts) / devices) < sum(math.ceil(n / devices) for n in counts)
-        pools += [same] if saves else [[i] for i in same]
+            others = {name: x for name, x in fields.items() if name != WHITENER}
+            sides = sorted(_shape(stack)) if stack.rule.sided else _shape(stack)
+            kinds[stack.rule, *sides, signature(others, len(stack.axes))].append(i)
+    for kind in kinds.values():
+        # A sided rule's wide matrices join its tall ones only if no device then gets both.
+        few = sum(_count(plan[i]) for i in kind) <= devices
+        facing = collections.defaultdict(list)
+        for i in kind:
+            facing[few or _shape(plan[i])].append(i)
+        for same in facing.values():
+            counts = [_count(plan[i]) for i in same]
+            saves = math.ceil(sum(counts) / devices) < sum(math.ceil(n / devices) for n in counts)
+            pools += [same] if saves else [[i] for i in same]
     return pools
 
 
-def _described(same: Sequence[Stack]) -> Stack:
-    rows, columns = same[0].runs[0].oriented_shape
+def _each_its_way(rule: MatrixRule, wide: Array, **fields: Any) -> Fields:
+    """A sided rule, on tall matrices, of which the `wide` ones were transposed to join the pool."""
+    function = functools.partial(rule.function, *rule.options)
+
+    def as_wide() -> Fields:
+        return pieces.flip(function(**pieces.flip(fields)))
+
+    return lax.cond(wide, as_wide, lambda: function(**fields))
+
+
+def _is_mixed(pool: Sequence[Stack]) -> bool:
+    return len(set(map(_shape, pool))) > 1
+
+
+def _turned(pool: Sequence[Stack]) -> list[bool]:
+    """Which stacks are transposed to join the pool."""
+    if _is_mixed(pool):
+        return [rows < columns for rows, columns in map(_shape, pool)]
+    return [stack.runs[0].flipped for stack in pool]
+
+
+def _joined(pool: Sequence[Stack], stacks: Sequence[Fields]) -> tuple[Stack, Fields]:
+    flat = []
+    for stack, fields, turned in zip(pool, stacks, _turned(pool), strict=True):
+        (run,) = stack.runs
+        own = {run.oriented(n): pieces.cut(stack.spec, run, n, x) for n, x in fields.items()}
+        # A pool is a stack with one run of pieces.
+        own |= {STATE: (own[STATE],)} if STATE in own else {}
+        if WHITENER in own:
+            spare = run.shape[1] - own[WHITENER].shape[2]
+            own[WHITENER] = jnp.pad(own[WHITENER], ((0, 0), (0, 0), (0, spare)))
+        own |= {"wide": jnp.full(_count(stack), turned)} if _is_mixed(pool) else {}
+        flat.append(pieces.flip(own) if turned else own)
+    joined, rule = jax.tree.map(lambda *x: jnp.concatenate(x), *flat), pool[0].rule
+    count, rows, columns = model_matrix(joined).shape
     spec = ParamSpec("", (rows, columns), "hidden", (0,), (1,), (), (rows,), (columns,))
-    return Stack(same[0].rule, spec, (StackAxis(sum(map(_count, same))),))
+    rule = rule._replace(function=_each_its_way, options=(rule,)) if _is_mixed(pool) else rule
+    return Stack(rule, spec, (StackAxis(count),)), joined
 
 
-def _flattened(stack: Stack, fields: Fields) -> Fields:
-    (run,) = stack.runs
-    flat = {run.oriented(n): pieces.cut(stack.spec, run, n, x) for n, x in fields.items()}
-    # A pool is a stack with one run of pieces.
-    flat |= {STATE: (flat[STATE],)} if STATE in flat else {}
-    return pieces.flip(flat) if run.flipped else flat
-
-
-def _restored(stack: Stack, fields: Fields) -> Fields:
+def _restored(stack: Stack, given: Fields, found: Fields, turned: bool) -> Fields:
     (run,) = stack.runs
     leading = tuple(axis.length for axis in stack.axes)
-    flat = pieces.flip(fields) if run.flipped else fields
-    return {
+    flat = pieces.flip(found) if turned else found
+    if WHITENER in flat:
+        columns = given[WHITENER].size // (_count(stack) * run.shape[0])
+        flat = flat | {WHITENER: flat[WHITENER][..., :columns]}
+    own = {
         run.oriented(n): pieces.join(stack.spec, n, x if n == STATE else [x], leading)
         for n, x in flat.items()
     }
+    return {n: sharded_like(x, like(given, n)) if n in MATRICES else x for n, x in own.items()}
 
 
 def pooled(
@@ -75,25 +118,18 @@ def pooled(
     """`function(plan, stacks)`, run on pools in place of the stacks that would be padded."""
     pools, described, given = _pools(plan, stacks, devices), [], []
     for pool in pools:
-        if len(pool) == 1:
-            described.append(plan[pool[0]])
-            given.append(stacks[pool[0]])
-        else:
-            described.append(_described([plan[i] for i in pool]))
-            flat = [_flattened(plan[i], stacks[i]) for i in pool]
-            given.append(jax.tree.map(lambda *x: jnp.concatenate(x), *flat))
+        members = [plan[i] for i in pool], [stacks[i] for i in pool]
+        stack, fields = _joined(*members) if len(pool) > 1 else (plan[pool[0]], stacks[pool[0]])
+        described.append(stack)
+        given.append(fields)
     results = {}
     for pool, found in zip(pools, function(described, given), strict=True):
         if len(pool) == 1:
             results[pool[0]] = found
             continue
         start = 0
-        for i in pool:
+        for i, turned in zip(pool, _turned([plan[i] for i in pool]), strict=True):
             stop = start + _count(plan[i])
-            own = _restored(plan[i], jax.tree.map(operator.itemgetter(slice(start, stop)), found))
-            results[i] = {
-                n: sharded_like(x, like(stacks[i], n)) if n in MATRICES else x
-                for n, x in own.items()
-            }
-            start = stop
+            own = jax.tree.map(operator.itemgetter(slice(start, stop)), found)
+            results[i], start = _restored(plan[i], stacks[i], own, turned), stop
     return [results[i] for i in range(len(plan))]

@@ -46,7 +46,7 @@ def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Arra
         return jax.lax.scan(square, power, length=times, unroll=not route.cpu)
 
     wide = w.shape[0] < w.shape[1]
-    power, first = scaled(route.gram(x.T if wide else x))
+    power, first = scaled(route.gram(products.tall(x)))
     cutter, early = squared(power, _CUT_SQUARINGS)
     last, late = squared(cutter, _SQUARINGS - _CUT_SQUARINGS)
     # The Frobenius norm bounds the top eigenvalue of the last power. Roots undo the squarings.

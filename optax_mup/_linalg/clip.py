@@ -10,8 +10,9 @@ from jax import Array, lax
 from optax_mup._linalg import products, shrink, top, top_k
 from optax_mup._linalg.msign import exact_msign
 from optax_mup._linalg.routes import Route
-from optax_mup._linalg.shrink import Method, Shrunk
-from optax_mup._linalg.top import Estimator
+from optax_mup._linalg.seldom import only_if
+from optax_mup._linalg.shrink import Method
+from optax_mup._linalg.top import Estimator, Top
 
 # One pass resolves singular values against a threshold this many times below σ₁, and needs this
 # many Newton-Schulz steps to do so.
@@ -22,6 +23,10 @@ _PASS_STEPS = 13
 # for `mclip`, and in training only after something larger than a step.
 _MCLIP_REACH = 1.02
 _TRAINING_REACH = 1.25
+# What rounding to a half type can take off the probe's bound on a norm.
+_PROBE_ROUNDING = 1.01
+# float16 holds the Gram matrix of any matrix with less than twice this norm.
+_SCALED_BOUND = 2.0**7
 
 
 def excess(norm: Array, tau: Array) -> Array:
@@ -47,12 +52,14 @@ def _approach(x: Array, weight_of: Callable[[Array], Array], start: Array, tau: 
     def clip_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         x, level = carry
         w, level = weight_of(x), jnp.maximum(tau, level / _PASS_RATIO)
+        wide, w = w.shape[0] < w.shape[1], products.tall(w)
         sign = exact_msign(products.normalize(w).T, _PASS_STEPS).T
         identity = jnp.eye(w.shape[1], dtype=w.dtype)
         stretch = products.exact(sign.T, w)
         gap = products.normalize((stretch + stretch.T) / 2 - level * identity)
         above = (identity + exact_msign(gap, _PASS_STEPS)) / 2
-        return x - products.exact(w - level * sign, above), level
+        over = w - level * sign
+        return x - (products.exact(above.T, over.T) if wide else products.exact(over, above)), level
 
     # The level falls geometrically from a finite start to a positive end, so the loop ends.
     return lax.while_loop(lambda carry: carry[1] > tau, clip_pass, (x, start))[0]
@@ -61,22 +68,43 @@ def _approach(x: Array, weight_of: Callable[[Array], Array], start: Array, tau: 
 @functools.partial(jax.jit, static_argnames=("route", "method", "estimator", "ns_steps"))
 def clip_step(
     route: Route,
-    w: Array,
+    weight: Array,
+    update: Array,
     tau: Array,
     warm: Array,
     seed: Array | int,
     method: Method,
     estimator: Estimator,
     ns_steps: int,
-) -> Shrunk:
-    """One training step's clip, from the last step's singular vectors."""
-    cut = functools.partial(excess, tau=tau)
-    removed, found = shrink.shrink(route, w, cut, warm, seed, method, estimator, ns_steps)
-    if method != "matmul" or w.shape[1] == 1:
-        return Shrunk(removed, found)
-    far = _is_far(found.sigma, tau, _TRAINING_REACH)
-    change, start = jnp.where(far, 0, -removed), jnp.where(far, found.sigma, tau)
-    return Shrunk(-_approach(change, lambda change: w + change, start, tau), found)
+) -> tuple[Array, Top]:
+    """The update that lands on the clipped weight, and the top triplets before the clip."""
+    w, cut = weight + update, functools.partial(excess, tau=tau)
+    if method != "matmul" or min(w.shape) == 1:
+        removed, found = shrink.shrink(route, w, cut, warm, seed, method, estimator, ns_steps)
+        return update - removed, found
+    # The bound gives the scale, which saves a pass. A weight that overflows is far above it.
+    gram = shrink.gram_of(route, w, tau / _SCALED_BOUND)
+
+    def clip_near(carry: tuple[Array, Top]) -> tuple[Array, Top]:
+        step, _ = carry
+        given = (gram, cut, warm, seed, estimator)
+        removed, found = shrink.by_gram_powers(route, [weight, step], *given)
+        far = ~(found.sigma <= _TRAINING_REACH * tau) & (tau > 0)
+
+        def clip_far(carry: tuple[Array, Top]) -> tuple[Array, Top]:
+            step, (sigma, u, v) = carry
+            sigma = jnp.where(jnp.isfinite(sigma), sigma, products.length(weight + step))
+            start = jnp.where(far & jnp.isfinite(sigma), sigma, tau)
+            step = _approach(step, lambda step: weight + step, start, tau)
+            return step, Top(sigma, products.finite(u), products.finite(v))
+
+        return only_if("far", far, clip_far, (jnp.where(far, step, step - removed), found))
+
+    eigenvalue, v = top.probe(route, route.store(gram.a), warm, seed)
+    inside = (_PROBE_ROUNDING * jnp.sqrt(eigenvalue) <= _SCALED_BOUND) & (tau > 0)
+    image = route.apply(v[None], products.tall(gram.x).T)[0]
+    rough = Top(gram.unit * products.length(image), products.normalize(image), v)
+    return only_if("clip", ~inside, clip_near, (update, rough))
 
 
 @functools.partial(jax.jit, static_argnames=("route", "method", "k", "ns_steps"))

@@ -19,6 +19,11 @@ def exact(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def tall(x: Array) -> Array:
+    """`x`, transposed if it is wide. That costs nothing where it goes straight into a product."""
+    return x.T if x.shape[0] < x.shape[1] else x
+
+
 def working_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The dtype in which to compute with values of `dtype`: float32, or float64 for float64."""
     return jnp.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)

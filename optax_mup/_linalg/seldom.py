@@ -27,8 +27,18 @@ def repeat_while(
         return lax.while_loop(needed, work, carry)
 
 
+@jax.custom_batching.custom_vmap
+def _for_any(needed: Array) -> Array:
+    return needed
+
+
+_for_any.def_vmap(lambda _size, _batched, needed: (_for_any(needed.any()), False))
+
+
 def only_if(name: str, needed: Array, work: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """Under `vmap` all do the work if any needs it, so it must do no harm where it is not needed."""
+
     def once(both: tuple[Array, Carry]) -> tuple[Array, Carry]:
         return both[0] & False, work(both[1])
 
-    return repeat_while(name, lambda both: both[0], once, (needed, carry))[1]
+    return repeat_while(name, lambda both: both[0], once, (_for_any(needed), carry))[1]

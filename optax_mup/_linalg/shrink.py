@@ -1,9 +1,12 @@
 """Ways to lower the top of a spectrum. Clip and decay differ only in how far they ask for.
 
-Each takes a tall or square matrix and `cut`, which maps σ₁ to the fraction of it to remove.
+Each takes a matrix, and `cut`, which maps σ₁ to the fraction of it to remove. Only the "matmul"
+method takes wide matrices. `u` is always of the long side.
 """
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ from jax import Array, lax
 
 from optax_mup._linalg import products, routes, top, top_k
 from optax_mup._linalg.msign import msign
+from optax_mup._linalg.products import tall
 from optax_mup._linalg.routes import Route, widen
 from optax_mup._linalg.top import Effort, Estimator, Top
 
@@ -32,38 +36,59 @@ class Shrunk(NamedTuple):
     top: Top
 
 
-def _gram_powers(route: Route, high: Array, low: Array | None) -> list[tuple[Array, Array]]:
-    """`A, A², A⁴ … A³²` for `A = XᵀX`, each stored over its largest entry, and with that entry."""
-    # An error in one power doubles with each later squaring, so only the last few may round. The
-    # three further bits of float16 are worth three more of them.
-    precise = 4 if route.coarse else 1
-    powers = []
+class Gram(NamedTuple):
+    """`X = W / unit`, stored, and its Gram matrix `A` on the short side."""
+
+    x: Array
+    unit: Array
+    a: Array
+
+
+def gram_of(route: Route, w: Array, unit: Array) -> Gram:
+    high, low = route.split(w * products.divide(1.0, unit))
+    if not route.coarse:
+        return Gram(high, unit, route.gram(tall(high)))
+    return Gram(high, unit, route.precise_gram(tall(high), None if low is None else tall(low)))
+
+
+def _gram_powers(route: Route, a: Array) -> list[tuple[Array, Array]]:
+    """`A, A², A⁴ … A³²`, each stored over its largest entry, and with that entry."""
+    # An error in one power doubles with each later squaring, so in bfloat16 only the last few may
+    # round. The three further bits of float16 let all of them.
+    precise, powers = 3 if route.coarse else 0, []
     for i in range(1 + _SQUARINGS):
-        gram = route.precise_gram(high, low) if i < precise else route.gram(high)
-        largest = top.largest_entry(gram)
-        power = products.divide(widen(gram), largest)
-        high, low = route.split(power) if i + 1 < precise else (route.store(power), None)
+        largest = top.largest_entry(a)
+        power = products.divide(widen(a), largest)
+        high, low = route.split(power) if i < precise else (route.store(power), None)
         powers.append((high, largest))
+        if i < _SQUARINGS:
+            a = route.precise_gram(high, low) if i < precise else route.gram(high)
     return powers
 
 
 def by_gram_powers(
-    route: Route, w: Array, cut: Cut, warm: Array, seed: Array | int, estimator: Estimator
+    route: Route,
+    terms: Sequence[Array],
+    gram: Gram,
+    cut: Cut,
+    warm: Array,
+    seed: Array | int,
+    estimator: Estimator,
 ) -> Shrunk:
     """Takes `ε (σ/σ₁)^2N` of each σ, with matmuls only.
 
     While `ε (2N + 1) ≤ 1` this keeps the singular values in order, so lowering σ₁ bounds them all,
     however crowded they are. The largest such N spares the rest of the spectrum best. It is made
     by blending the two nearest powers of `WᵀW`, which keeps the result continuous in ε.
+
+    `W` is the sum of `terms`, which is never written out. It may be wide.
     """
-    x, peak = products.rescale(w)
-    size = routes.fitted_peak(max(w.shape))
-    high, low = route.split(size * x)
-    powers = _gram_powers(route, high, low)
+    w, powers = functools.reduce(operator.add, terms), _gram_powers(route, gram.a)
     last = powers[-1][0]
     # In `A³²` a crowded top is already spread 64-fold.
-    effort = Effort(0, 32) if route.frugal else Effort(1, 12)
-    triplet = top.best_of(w, top.candidates(route, last, warm, seed, effort, estimator))
+    effort = Effort(0, 32 if route.frugal else 16)
+    rows = top.candidates(route, last, warm, seed, effort, estimator)
+    triplet = top.best_image(sum(products.exact(tall(x), rows.T) for x in terms), rows)
     fraction = cut(triplet.sigma)
 
     exponents = jnp.asarray([0] + [2**i for i in range(len(powers))], w.dtype)
@@ -77,7 +102,8 @@ def by_gram_powers(
     for weight, (power, largest) in zip(weights[:0:-1], powers[::-1], strict=True):
         blend += products.divide(weight, eigenvalue) * widen(power)
         eigenvalue = jnp.sqrt(eigenvalue * largest)
-    filtered = peak / size * widen(route.store(route.product(high, route.store(blend))))
+    both = (route.store(blend), gram.x) if w.shape[0] < w.shape[1] else (gram.x, route.store(blend))
+    filtered = gram.unit * widen(route.store(route.product(*both)))
     return Shrunk(fraction * (weights[0] * w + filtered), triplet)
 
 
@@ -141,12 +167,13 @@ def shrink(
     ns_steps: int,
 ) -> Shrunk:
     """Lowers σ₁ by the fraction `cut(σ₁)`, by the named method."""
-    if w.shape[1] == 1 and method not in TOP_K_METHODS:
-        triplet = top.measure(route, w)
+    if min(w.shape) == 1 and method not in TOP_K_METHODS:
+        triplet = top.measure(route, tall(w))
         return Shrunk(cut(triplet.sigma) * w, triplet)
     match method:
         case "matmul":
-            return by_gram_powers(route, w, cut, warm, seed, estimator)
+            unit = lax.stop_gradient(jnp.max(jnp.abs(w))) / routes.fitted_peak(max(w.shape))
+            return by_gram_powers(route, [w], gram_of(route, w, unit), cut, warm, seed, estimator)
         case "svd":
             return by_svd(route, w, cut)
         case "top_k":

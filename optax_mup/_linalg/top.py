@@ -6,6 +6,7 @@ each cost a launch and a pass through memory.
 """
 
 import functools
+import math
 from typing import Literal, NamedTuple
 
 import jax
@@ -22,6 +23,10 @@ Estimator = Literal["krylov", "power"]
 _STARTS = 8
 # Eigenvalues below this share of the best known one are damped. The gap allows for rounding.
 _DAMPED = 0.98
+# For any unit `v`, so many rows of `noise` have `‖Rv‖` below this with a chance under 1e-9. That is
+# the volume of the ball, times the greatest density that a slice of a cube allows, 0.71 a row.
+_PROBES, _LEAST_OVERLAP = 15, 0.37
+_PROBE_STEPS = 6
 
 
 class Effort(NamedTuple):
@@ -104,7 +109,11 @@ def best_of(w: Array, rows: Array) -> Top:
 
     This product is exact, so the search's rounding enters `sigma` only to second order.
     """
-    images, peak = products.rescale(products.exact(w, rows.T))
+    return best_image(products.exact(w, rows.T), rows)
+
+
+def best_image(images: Array, rows: Array) -> Top:
+    images, peak = products.rescale(images)
     sizes = jnp.sqrt(jnp.sum(images * images, axis=0))
     best = jnp.argmax(sizes)
     return Top(peak * sizes[best], products.divide(images[:, best], sizes[best]), rows[best])
@@ -118,6 +127,25 @@ def power_step(w: Array, warm: Array, seed: Array | int) -> Top:
     u = products.normalize(jnp.sum(w * start, 1))
     v = jnp.sum(w * u[:, None], 0)
     return Top(products.length(v), u, products.normalize(v))
+
+
+def probe(route: Route, a: Array, warm: Array, seed: Array | int) -> tuple[Array, Array]:
+    """A bound on the top eigenvalue of the stored, positive semidefinite `a`, and a vector near it.
+
+    Random rows `R` have `‖RAᵏ‖_F ≥ λ₁ᵏ ‖Rv₁‖`, so the bound holds unless all of them are nearly
+    orthogonal to `v₁`.
+    """
+
+    def step(rows: Array, _: None) -> tuple[Array, Array]:
+        images = route.product(route.store(rows), a)
+        return products.normalize_rows(images), jnp.sum(images * images, 1)
+
+    starts = jnp.concatenate([products.finite(warm)[None], noise(seed, _PROBES, warm)])
+    first = products.normalize_rows(starts)
+    rows, gains = lax.scan(step, first, length=_PROBE_STEPS, unroll=not route.cpu)
+    squares = jnp.log(jnp.sum(starts * starts, 1)) + jnp.sum(jnp.log(gains), 0)
+    reach = jax.nn.logsumexp(squares[1:]) / 2 - math.log(_LEAST_OVERLAP)
+    return jnp.exp(reach / _PROBE_STEPS), rows[jnp.argmax(gains[-1])]
 
 
 def _of_column(w: Array) -> Top:

@@ -92,5 +92,9 @@ def whitened_sign(
     q = route.store(gain * widen(_in_blocks(whitener[:, :side], side)))
     z = route.store(route.product(q, _in_blocks(m, side)))
     fixed = lax.stop_gradient(z)
-    whitener = only_if("refresh", refresh, lambda old: _nudged(route, old, fixed), whitener)
+
+    def nudge(old: Array) -> Array:
+        return jnp.where(refresh, _nudged(route, old, fixed), old)
+
+    whitener = only_if("refresh", refresh, nudge, whitener)
     return _sign(route, m, z, q, gain, steps), whitener

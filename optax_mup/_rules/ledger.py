@@ -49,9 +49,9 @@ def _fingerprint(x: Array) -> Array:
     return jnp.sum(bits ^ (bits >> 13), dtype=jnp.uint32)
 
 
-def _lower(route: Route, weight: Array, ceiling: Array, target: Array) -> Fields:
-    removed, ceiling = ceilings.lowered(route, weight, ceiling, target)
-    return {"update": removed, "ceiling": ceiling}
+def _lower(route: Route, weight: Array, update: Array, ceiling: Array, target: Array) -> Fields:
+    removed, ceiling = ceilings.lowered(route, weight + update, ceiling, target)
+    return {"update": update - removed, "ceiling": ceiling}
 
 
 def _follow_top(weight: Array, v: Array, seed: Array, **_: Array) -> Fields:
@@ -125,13 +125,13 @@ def ledger_clip(
             steps, now = carry
 
             def job(spec: ParamSpec) -> Job:
-                moved = weights[spec.path] + steps[spec.path]
-                fields = {"weight": moved, "ceiling": now[spec.path], "target": targets[spec.path]}
+                each = {"weight": weights, "update": steps, "ceiling": now, "target": targets}
+                fields = {name: arrays[spec.path] for name, arrays in each.items()}
                 return Job(MatrixRule(_lower, either_way=True, padding=_PADDING), spec, fields)
 
             found = run_jobs([job(spec) for spec in specs], ns_dtype)
             return (
-                {path: (x - found[path]["update"]).astype(x.dtype) for path, x in steps.items()},
+                {path: found[path]["update"].astype(x.dtype) for path, x in steps.items()},
                 {path: found[path]["ceiling"] for path in now},
             )
 

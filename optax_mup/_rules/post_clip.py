@@ -32,11 +32,10 @@ def _clip_matrix(
     seed: Array,
     **_: Array,
 ) -> Fields:
-    removed, top = clip.clip_step(
-        route, weight + update, bound, how.warm(v), seed, how.method, how.estimator, how.ns_steps
-    )
+    options = (how.warm(v), seed, how.method, how.estimator, how.ns_steps)
+    update, top = clip.clip_step(route, weight, update, bound, *options)
     found = how.found(top)
-    return found | {"update": update - removed, "norm": jnp.minimum(found["norm"], bound)}
+    return found | {"update": update, "norm": jnp.minimum(found["norm"], bound)}
 
 
 def clip_blocks(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:

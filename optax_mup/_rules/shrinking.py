@@ -45,9 +45,9 @@ class Shrinking(NamedTuple):
     ) -> Callable[[ParamSpec], MatrixRule]:
         if self.rms:
             return lambda _: MatrixRule(rms, entrywise=True)
-        hidden = MatrixRule(
-            matrix, (self,), padding=SOLVER_PADDING if self.method == "matmul" else None
-        )
+        hidden = MatrixRule(matrix, (self,))
+        if self.method == "matmul":
+            hidden = hidden._replace(either_way=True, padding=SOLVER_PADDING)
         return lambda spec: hidden if spec.hidden else MatrixRule(blocks)
 
     def warm(self, v: Array) -> Array:
