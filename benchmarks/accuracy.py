@@ -60,7 +60,9 @@ def _ratios(tx: optax.GradientTransformation, changed: bool) -> np.ndarray:
         updates, state = tx.update(noise - w, state, w)
         return w + updates, state
 
-    w = _with_spectrum(_SHAPE, np.linspace(0.3, 1, min(_SHAPE)) * _UNIT * (1 if changed else _RADIUS))
+    w = _with_spectrum(
+        _SHAPE, np.linspace(0.3, 1, min(_SHAPE)) * _UNIT * (1 if changed else _RADIUS)
+    )
     state, ratios, rng = jax.jit(tx.init)(w), [], np.random.default_rng(1)
     for i in range(120):
         if changed and i in (10, 90):

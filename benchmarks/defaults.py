@@ -21,7 +21,7 @@ from optax_mup._lab.data import text
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.train import learner, rules
 
-CONFIG = Config(steps=400)
+CONFIG = Config(rule="sso", steps=400)
 WORDS = 8192
 
 

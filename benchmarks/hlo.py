@@ -78,7 +78,10 @@ def _unread(parts: list[_Instruction], read: list[int]) -> int:
     """The bytes of a kernel's operands that it skips, because it takes only a part of them."""
     left, skipped = list(read), 0
     for part in parts:
-        if part.operation in ("dynamic-slice", "gather") and (whole := _bytes(part.operands[0])) in left:
+        if (
+            part.operation in ("dynamic-slice", "gather")
+            and (whole := _bytes(part.operands[0])) in left
+        ):
             left.remove(whole)
             skipped += whole - _bytes(part.kind)
     return skipped

@@ -29,7 +29,10 @@ LAYOUT = {"*": mup.Rule("hidden", in_axes=-2, out_axes=-1)}
 BASELINE = "optax muon, bfloat16"
 HEADER = ["optimizer", "compile s", "state", "cheapest ms", "dearest ms", "mean ms", "speed"]
 # The first weights' radius in each of an optimizer's runs. The recipe bounds `down` at 8.
-_STARTS = {"recipe": {"": 1.0, ", at its bound": 8.0}, "post clip": {"": 1.0, ", at its bound": 2.0}}
+_STARTS = {
+    "recipe": {"": 1.0, ", at its bound": 8.0},
+    "post clip": {"": 1.0, ", at its bound": 2.0},
+}
 _UNTIMED = 4
 
 

@@ -1,6 +1,7 @@
 """Optax transformations that keep weights and updates at their muP spectral norm."""
 
 from optax_mup._linalg.functions import mclip, msign
+from optax_mup._migrate import upgrade_state
 from optax_mup._optimizers import adamw, fine_tune, hyperball, muon, muon_sphere, sso
 from optax_mup._recipe import recipe, transfer
 from optax_mup._rules.per_matrix import per_matrix
@@ -55,4 +56,5 @@ __all__ = [
     "sso",
     "state_shardings",
     "transfer",
+    "upgrade_state",
 ]

@@ -13,7 +13,7 @@ from optax_mup._lab.data import text
 from optax_mup._lab.train import learner
 from optax_mup._linalg import products
 
-SMALL = Config(width=64, layers=1, head_size=16, batch_size=8, context=32)
+SMALL = Config(rule="sso", width=64, layers=1, head_size=16, batch_size=8, context=32)
 
 
 def stepper(tx):

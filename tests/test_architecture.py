@@ -12,7 +12,7 @@ PACKAGE = Path(mup.__file__).parent
 # From the top down. A part may import itself and those after it.
 LAYERS = [
     *("_lab.entry", "_lab.cli", "_lab.experiments", "_lab.train", "_lab.data", "_lab"),
-    *("__init__", "_tools", "_recipe", "_optimizers"),
+    *("__init__", "_migrate", "_tools", "_recipe", "_optimizers"),
     *("_transforms", "_rules", "_engine", "_spec", "_linalg"),
     *("_trees", "_checks", "_tables"),
 ]
@@ -52,7 +52,7 @@ def test_only_the_spec_layer_reads_names():
 
 
 IMPORT = """
-import sys, warnings, jax, jax.extend, optax, jaxtyping
+import sys, warnings, jax, jax.extend, optax
 from jax._src import xla_bridge
 from jax.interpreters import ad
 

@@ -1,10 +1,12 @@
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import optax_mup as mup
 from benchmarks.steps import ablation, gpt, runs
@@ -31,7 +33,6 @@ def test_the_recipe_is_the_chain_of_public_parts_that_its_ablation_changes():
         assert ref.distance(ends[0][path], ref.f64(expected)) < 2e-3, path
 
 
-@pytest.mark.parametrize("ns_dtype", [None, jnp.bfloat16])
 def test_the_bound_holds_at_every_step_of_a_run_at_far_too_high_a_rate(ns_dtype):
     radii = {"embedding": 6, "scale": 12, "down/kernel": 8, "head/kernel": 32, "kernel": 4}
     tx, worst = mup.recipe(50, learning_rate=1.2, weight_decay=0.0, ns_dtype=ns_dtype), {}
@@ -40,7 +41,9 @@ def test_the_bound_holds_at_every_step_of_a_run_at_far_too_high_a_rate(ns_dtype)
             kind = next(kind for kind in radii if path.endswith(kind))
             worst[kind] = max(worst.get(kind, 0), ref.role_norm(path, x) / radii[kind])
     assert max(worst.values()) <= 1.01
-    assert min(worst["kernel"], worst["down/kernel"], worst["embedding"]) > 0.99
+    assert worst["embedding"] > 0.99
+    # A hidden matrix is cut to 8% below its bound.
+    assert min(worst["kernel"], worst["down/kernel"]) > 0.9
 
 
 @pytest.mark.parametrize(("steps", "peak"), [(50, 0.08), (4000, 0.026 / 4**0.4)])
@@ -82,17 +85,49 @@ def test_a_frozen_leafs_gradient_does_not_count_towards_the_clip():
     assert np.trace(updates["kernel"]) < -0.2
 
 
-def test_sharded_steps_are_those_of_one_device():
-    params = {"layers": {"down": {"kernel": ref.gaussian(3, 32, 16) / 16}}}
-    tx, mesh = mup.recipe(5), jax.make_mesh((4,), ("fsdp",), (jax.sharding.AxisType.Auto,))
+def test_sharded_steps_are_those_of_one_device(ns_dtype):
+    """The tall and the wide matrices share one turn of the devices, and all reach their bounds."""
+    down, up = ref.gaussian(2, 32, 16) / 16, ref.gaussian(2, 16, 32) / 4
+    params = {"layers": {"down": {"kernel": down}, "up": {"kernel": up}}}
+    tx = mup.recipe(5, radius=0.7, ns_dtype=ns_dtype)
+    mesh = jax.make_mesh((4,), ("fsdp",), (jax.sharding.AxisType.Auto,))
     placed = jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "fsdp")))
     init = jax.jit(tx.init, out_shardings=mup.state_shardings(tx, placed))
     step, ends = stepper(tx), []
     for moved, state in ((params, tx.init(params)), (placed, init(placed))):
         for _ in range(3):
             moved, state = step(moved, state, moved)
-        ends.append(jax.tree.leaves(moved)[0])
-    np.testing.assert_allclose(*ends, atol=1e-5)
+        ends.append(jax.device_get(moved))
+    chex.assert_trees_all_close(*ends, atol=1e-5)
+
+
+def test_nnx_shards_the_whiteners_as_it_does_the_momentum():
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("data", "model"))
+
+    def made():
+        layers = (
+            nnx.Linear(*s, kernel_init=init, rngs=nnx.Rngs(0)) for s in [(64, 2048), (64, 16)]
+        )
+        return nnx.Optimizer(
+            nnx.Sequential(*layers), mup.recipe(9, layout={"*kernel": "hidden"}), wrt=nnx.Param
+        )
+
+    with jax.set_mesh(mesh):
+        optimizer = nnx.eval_shape(made)
+        specs = by_path(nnx.get_partition_spec(nnx.state(optimizer)))
+    whiteners = {path: x for path, x in by_path(nnx.state(optimizer)).items() if "whitener" in path}
+    assert sorted(x.shape for x in whiteners.values()) == [(64, 16), (64, 512)]
+    for path, x in whiteners.items():
+        assert specs[path] == x.sharding.spec == jax.P("data", "model")
+
+
+def test_the_state_of_a_transformer_is_under_one_and_a_half_times_its_weights():
+    params = jax.eval_shape(lambda: gpt.init(jax.random.key(0), 11, 8, 1024, 1))
+    layout = mup.infer_layout(gpt.forward, params, np.zeros((1, 8), int))
+    state = jax.eval_shape(mup.recipe(9, layout=layout).init, params)
+    sizes = [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t)) for t in (state, params)]
+    assert sizes[0] < 1.4 * sizes[1]
 
 
 def test_check_chain_accepts_it():
@@ -117,7 +152,7 @@ def test_splitting_by_head_caps_attention_logits_at_any_width(width):
     x, size, radius = np.ones(width), 32, 2.0
     worst = np.full((width, width // size, size), 1.0, np.float32)
     layout = {"*": mup.Rule("hidden", in_axes=0, out_axes=(1, 2), split_out="heads", radius=radius)}
-    tx, params = mup.recipe(1, layout=layout), {"query": worst}
+    tx, params = mup.recipe(1, learning_rate=1e-6, layout=layout), {"query": worst}
     updates, _ = tx.update(optax.tree.zeros_like(params), jax.jit(tx.init)(params), params)
     query = np.einsum("d,dhk->hk", x, ref.f64(worst + updates["query"]))
     logits = np.sum(query * query, -1) * 32**0.5 / size

@@ -11,7 +11,15 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from optax_mup._engine import batches, devices, pieces, pools, sharding
 from optax_mup._engine.devices import Stack
-from optax_mup._engine.job import MATRICES, STATE, WHITENER, Fields, is_number, map_fields, model_matrix
+from optax_mup._engine.job import (
+    MATRICES,
+    STATE,
+    WHITENER,
+    Fields,
+    is_number,
+    map_fields,
+    model_matrix,
+)
 from optax_mup._linalg import products, routes
 from optax_mup._linalg.routes import Route
 from optax_mup._spec.param import ParamSpec
@@ -109,7 +117,9 @@ def _on_route(
         assigned = functools.partial(devices.on_whole_matrices, local, mesh, shared)
         found = pools.pooled(assigned, mesh.size, plan, stacks)
     return [
-        map_fields(lambda n, x: x if n in _KEPT_AS_THEY_ARE else routes.widen(x), own) for own in found]
+        map_fields(lambda n, x: x if n in _KEPT_AS_THEY_ARE else routes.widen(x), own)
+        for own in found
+    ]
 
 
 def _run(

@@ -17,7 +17,16 @@ from jax import Array, lax
 
 from optax_mup._engine import pieces
 from optax_mup._engine.devices import Stack, StackAxis
-from optax_mup._engine.job import MATRICES, STATE, WHITENER, Fields, MatrixRule, like, model_matrix, signature
+from optax_mup._engine.job import (
+    MATRICES,
+    STATE,
+    WHITENER,
+    Fields,
+    MatrixRule,
+    like,
+    model_matrix,
+    signature,
+)
 from optax_mup._engine.sharding import sharded_like
 from optax_mup._spec import ParamSpec
 
@@ -30,6 +39,16 @@ def _shape(stack: Stack) -> tuple[int, int]:
     return stack.runs[0].oriented_shape
 
 
+def _more_columns(stack: Stack, fields: Fields) -> int:
+    """How many more columns than its matrix a stack's whitener has."""
+    rows, columns = stack.runs[0].shape
+    return (
+        max(fields[WHITENER].size // (_count(stack) * rows) - columns, 0)
+        if WHITENER in fields
+        else 0
+    )
+
+
 def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> list[list[int]]:
     """The indices of the stacks in each pool. Most pools are one stack, left as it is."""
     kinds, pools = collections.defaultdict(list), []
@@ -40,8 +59,14 @@ def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> lis
             pools.append([i])
         else:
             others = {name: x for name, x in fields.items() if name != WHITENER}
-            sides = sorted(_shape(stack)) if stack.rule.sided else _shape(stack)
-            kinds[stack.rule, *sides, signature(others, len(stack.axes))].append(i)
+            sides = (
+                sorted(_shape(stack))
+                if stack.rule.sided and not _more_columns(stack, fields)
+                else _shape(stack)
+            )
+            kinds[
+                stack.rule, *sides, _more_columns(stack, fields), signature(others, len(stack.axes))
+            ].append(i)
     for kind in kinds.values():
         # A sided rule's wide matrices join its tall ones only if no device then gets both.
         few = sum(_count(plan[i]) for i in kind) <= devices
@@ -84,7 +109,7 @@ def _joined(pool: Sequence[Stack], stacks: Sequence[Fields]) -> tuple[Stack, Fie
         # A pool is a stack with one run of pieces.
         own |= {STATE: (own[STATE],)} if STATE in own else {}
         if WHITENER in own:
-            spare = run.shape[1] - own[WHITENER].shape[2]
+            spare = max(run.shape[1] - own[WHITENER].shape[2], 0)
             own[WHITENER] = jnp.pad(own[WHITENER], ((0, 0), (0, 0), (0, spare)))
         own |= {"wide": jnp.full(_count(stack), turned)} if _is_mixed(pool) else {}
         flat.append(pieces.flip(own) if turned else own)

@@ -128,23 +128,35 @@ class Config(pydantic.BaseModel):
     )
 
     rule: RuleName = Field(
-        default="sso", description="the optimizer, and how it bounds the weights"
+        default="recipe", description="the optimizer, and how it bounds the weights"
     )
-    learning_rate: float = Field(default=0.05, gt=0, description="the peak of the schedule")
+    learning_rate: float = Field(
+        default=0.05, gt=0, description="the peak of the schedule; the recipe's follows the steps"
+    )
     warmup: float = Field(
-        default=0.05, ge=0, le=1, description="share of the steps that raise the rate"
+        default=0.05,
+        ge=0,
+        le=1,
+        description="share of the steps that raise the rate; the recipe has 0.02",
     )
     cooldown: float = Field(
-        default=0.5, ge=0, le=1, description="share of the steps that lower it to 0"
+        default=0.5,
+        ge=0,
+        le=1,
+        description="share of the steps that lower it to 0; the recipe has all the rest",
     )
     radius: float = Field(
-        default=_LIBRARY["radius"], gt=0, description="the initial norm and the bound, in units"
+        default=_LIBRARY["radius"],
+        gt=0,
+        description="the initial norm and the bound, in units; the recipe has 4, and starts at a quarter",
     )
     final_radius: float | None = Field(
         default=None, gt=0, description="the bound at the last step, reached in a straight line"
     )
     weight_decay: float | None = Field(
-        default=None, ge=0, description="ordinary decay, beside the rule's own bound"
+        default=None,
+        ge=0,
+        description="ordinary decay, beside the rule's own bound; the recipe has 0.05",
     )
     embedding_lr_multiplier: float | None = _multiplier("the embedding's rate", gt=0)
     head_lr_multiplier: float | None = _multiplier("the head's rate", gt=0)
@@ -306,7 +318,10 @@ class Config(pydantic.BaseModel):
             )
         for key in sorted(self.unused_keys() & self.model_fields_set):
             method = f" with the method {self.method}" if "method" not in self.unused_keys() else ""
-            raise UserError(f"`{key}` has no effect on the rule {self.rule}{method}. Remove it.")
+            remedy = (
+                "Remove it." if "rule" in self.model_fields_set else "Remove it, or set `rule`."
+            )
+            raise UserError(f"`{key}` has no effect on the rule {self.rule}{method}. {remedy}")
         return self
 
     @pydantic.model_validator(mode="after")

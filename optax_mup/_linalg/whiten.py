@@ -40,8 +40,8 @@ LONGEST_STEP = 1.1 * _MOST_GROWTH + 1
 _LENGTH = 2.0**7
 
 
-def block_side(inputs: int, outputs: int) -> int:
-    return math.ceil(inputs / math.ceil(inputs / outputs))
+def block_side(inputs: int, columns: int) -> int:
+    return math.ceil(inputs / math.ceil(inputs / columns))
 
 
 def _in_blocks(x: Array, side: int) -> Array:
@@ -71,12 +71,15 @@ def _sign(route: Route, m: Array, z: Array, q: Array, gain: Array, steps: int) -
 def _nudged(route: Route, whitener: Array, z: Array) -> Array:
     (rows, columns), side = whitener.shape, z.shape[-2]
     q = widen(_in_blocks(whitener[:, :side], side))
-    gram = route.store(route.product(z, z.mT))
+    # `ZZᵀ` and `ZᵀZ` have the same eigenvalues, so the smaller one serves to measure them.
+    wide = side <= z.shape[-1]
+    gram = route.store(route.product(z, z.mT) if wide else route.product(z.mT, z))
     mean = jnp.sum(widen(jnp.diagonal(gram, axis1=-2, axis2=-1))) / rows
     largest = jnp.max(jnp.sum(route.product(gram, gram) ** 2, (-2, -1))) ** 0.25
     # No direction may lose more than all of its length. That keeps ‖Q‖₂ at most 1 on any input.
     share = products.divide(1.0, jnp.maximum(mean / _FORGET, largest))
-    kept = q - share * widen(route.store(route.product(gram, route.store(q))))
+    both = (gram, route.store(q)) if wide else (z, route.store(route.product(z.mT, route.store(q))))
+    kept = q - share * widen(route.store(route.product(*both)))
     new = (1 - _FORGET) * kept + _FORGET * jnp.eye(side, dtype=q.dtype)
     return jnp.pad(_joined(new, rows), ((0, 0), (0, columns - side))).astype(whitener.dtype)
 
@@ -86,7 +89,7 @@ def whitened_sign(
     route: Route, momentum: Array, whitener: Array, refresh: Array, steps: int
 ) -> tuple[Array, Array]:
     """The step, stored, and the next `Q`, which is a new one only if `refresh` is true."""
-    m, side = route.narrow(momentum), block_side(*momentum.shape)
+    m, side = route.narrow(momentum), block_side(*whitener.shape)
     # It brings `M` to `_LENGTH`, and goes onto `Q`, so that the product needs no further pass.
     gain = _LENGTH * lax.rsqrt(jnp.maximum(jnp.sum(widen(m) ** 2), 1e-4))
     q = route.store(gain * widen(_in_blocks(whitener[:, :side], side)))

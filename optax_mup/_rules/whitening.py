@@ -1,13 +1,17 @@
 """The recipe's direction for hidden matrices: Muon's, preconditioned on the input side."""
 
+import contextlib
+import itertools
 import math
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
@@ -27,6 +31,20 @@ _NS_STEPS = 3
 REFRESH_PERIOD = int(os.environ.get("PERIOD", 4))
 # A halved axis stays a multiple of this, so that any mesh that shards the parameter still fits.
 _LEAST_HALF = 512
+# Past these limits a convolution's whole whitener would dwarf it, or take more than half a GiB.
+_LONGEST_ASPECT, _MOST_INPUTS = 12, 2**14
+_WATCHED: ContextVar[dict[str, ParamSpec]] = ContextVar("specs")
+
+
+@contextlib.contextmanager
+def watching_specs() -> Iterator[dict[str, ParamSpec]]:
+    """Collects the specs that `init` lays its whiteners out by, which no state shows."""
+    specs: dict[str, ParamSpec] = {}
+    token = _WATCHED.set(specs)
+    try:
+        yield specs
+    finally:
+        _WATCHED.reset(token)
 
 
 def longest_step(spec: ParamSpec) -> np.ndarray:
@@ -35,33 +53,53 @@ def longest_step(spec: ParamSpec) -> np.ndarray:
 
 
 def _shape(spec: ParamSpec) -> tuple[int, ...]:
-    """The parameter's, but for the columns that a wide matrix's whitener can do without."""
+    """The parameter's, with only as many columns as the whitener's blocks need."""
     shape = list(spec.shape)
     if len(spec.pieces) == len(spec.out_axes) == 1:
-        (axis,) = spec.out_axes
-        while shape[axis] % (2 * _LEAST_HALF) == 0 and shape[axis] >= 2 * spec.in_sizes[0]:
+        (axis,), (inputs,) = spec.out_axes, spec.in_sizes
+        # Blocks would part the places of a convolution's window, whose inputs are much alike.
+        if len(spec.in_axes) > 1 and inputs <= min(_LONGEST_ASPECT * shape[axis], _MOST_INPUTS):
+            shape[axis] *= math.ceil(inputs / shape[axis])
+        while (
+            shape[axis] % (2 * _LEAST_HALF) == 0 and spec.shape[axis] >= shape[axis] >= 2 * inputs
+        ):
             shape[axis] //= 2
     return tuple(shape)
 
 
+def _in_each_piece(sizes: tuple[int, ...], interleave: int) -> np.ndarray:
+    """Each feature's place within its own piece."""
+    labels, places = piece_labels(sizes, interleave), np.zeros(sum(sizes), np.int32)
+    for piece, n in enumerate(sizes):
+        places[labels == piece] = np.arange(n)
+    return places
+
+
+def _resized(x: Array, axis: int, length: int) -> Array:
+    """Some of `x`'s entries, in an array that is sharded as `x` is."""
+    if length < x.shape[axis]:
+        return lax.slice_in_dim(x, 0, length, axis=axis)
+    return jnp.concatenate([x] * (length // x.shape[axis]), axis)
+
+
 def _identity(spec: ParamSpec, weight: Array) -> Array:
     """The first whitener. It is made from the weight, so that it is sharded alike."""
-    shape = _shape(spec)
+    shape, like = _shape(spec), jnp.asarray(weight)
+    columns = spec.out_sizes
+    if shape != spec.shape:
+        (axis,) = spec.out_axes
+        columns = (shape[axis],)
+        like = _resized(like, axis, shape[axis])
 
-    def placed(numbers: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-        numbers = numbers[: math.prod(shape[axis] for axis in axes)]
+    def along(axes: tuple[int, ...], numbers: np.ndarray) -> np.ndarray:
         numbers = numbers.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
         return np.expand_dims(numbers, [axis for axis in range(len(shape)) if axis not in axes])
 
-    rows = np.concatenate([np.arange(n, dtype=np.int32) for n in spec.in_sizes])
-    sides = np.array([block_side(piece.fan_in, piece.fan_out) for piece in spec.pieces], np.int32)
-    labels, columns = piece_labels(spec.out_sizes, spec.interleave), np.zeros(sum(spec.out_sizes), np.int32)
-    for piece, n in enumerate(spec.out_sizes):
-        columns[labels == piece] = np.arange(n)
-    on_diagonal = jnp.remainder(placed(rows, spec.in_axes), sides[piece_index(spec)])
-    ones = on_diagonal == placed(columns, spec.out_axes)
-    blank = jnp.asarray(weight)[tuple(map(slice, shape))]
-    never = (blank > 1) & (blank < 0)
+    sides = np.array([block_side(*pair) for pair in itertools.product(spec.in_sizes, columns)])
+    row = along(spec.in_axes, _in_each_piece(spec.in_sizes, 1))
+    column = along(spec.out_axes, _in_each_piece(columns, spec.interleave))
+    ones = jnp.remainder(row, sides.astype(np.int32)[piece_index(spec)]) == column
+    never = (like > 1) & (like < 0)
     return (ones | never).astype(jnp.float64 if weight.dtype == jnp.float64 else jnp.float16)
 
 
@@ -78,10 +116,16 @@ def whiten(ns_steps: int | None, ns_dtype: DTypeLike | None) -> FlatTransformati
         return [spec for spec in model.specs if spec.hidden and spec.trained]
 
     def init(model: Model) -> WhiteningState:
+        _WATCHED.get({}).update({spec.path: spec for spec in matrices(model)})
         first = {spec.path: _identity(spec, model.weights[spec.path]) for spec in matrices(model)}
         return WhiteningState(jnp.zeros((), jnp.int32), model.tree.mirror(first, boxed=True))
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, WhiteningState]:
+        if not isinstance(state, WhiteningState):
+            raise ValueError(
+                "This state is not one that `init` makes. If an earlier release saved it, call "
+                "`state = mup.upgrade_state(state, tx, params)` first."
+            )
         stored, jobs = flatten(state.whitener), []
         for spec in matrices(model):
             whitener = stored.arrays.get(spec.path)

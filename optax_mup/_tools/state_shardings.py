@@ -7,7 +7,13 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optax_mup._engine import state_spec
-from optax_mup._rules.states import LedgerState, PerMatrixState, RelativeState, State, WhiteningState
+from optax_mup._rules.states import (
+    LedgerState,
+    PerMatrixState,
+    RelativeState,
+    State,
+    WhiteningState,
+)
 from optax_mup._trees import path_of
 
 _OURS = State | LedgerState | PerMatrixState | RelativeState | WhiteningState

@@ -20,7 +20,7 @@ from optax_mup._lab.train import learner
 
 TEXT = "the quick brown fox jumps over the lazy dog\n" * 50
 TINY = "--width 16 --head-size 8 --layers 1 --context 16 --batch-size 8 --log-every 10"
-SSO = f"train {TINY} --steps 40 --checkpoint-every 20 --data text.txt"
+SSO = f"train {TINY} --rule sso --steps 40 --checkpoint-every 20 --data text.txt"
 # For tests that are not about the optimizer. The experiments' tests have these settings too.
 CHEAP = f"train {TINY} --steps 10 --rule optax_adamw --learning-rate 0.01 --data text.txt"
 

@@ -34,6 +34,32 @@ def test_an_interrupted_run_of_format_1_goes_on(capsys):
     assert {int(count) for count in counts} == {12}
 
 
+@pytest.mark.parametrize("mesh", ["1", "2"])
+def test_a_run_of_the_recipes_format_1_is_upgraded_when_it_resumes(mesh, capsys):
+    shutil.copytree(Path(__file__).parents[1] / "release/c7b892f/run", "old")
+    np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
+    before = metrics("old")
+    assert entry.main(["train", "--resume", "old", "--mesh-fsdp", mesh]) == 0
+    assert "Resumed after step 10" in capsys.readouterr().out
+    after = metrics("old")
+    assert after[: len(before)] == before
+    assert after[-1]["loss"] < before[-1]["loss"]
+    assert saved("old")["opt_state"]["6/inner/count"] == 20
+
+
+def test_a_run_that_began_under_another_default_rule_resumes_with_its_own_file(capsys):
+    shutil.copytree(Path(__file__).with_name("format-1"), "old")
+    np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
+    defaults = ("rule", "learning_rate", "radius", "warmup", "cooldown")
+    lines = [
+        x for x in Path("old/config.toml").read_text().splitlines() if not x.startswith(defaults)
+    ]
+    Path("mine.toml").write_text("\n".join([*lines, 'out = "old"']))
+    assert entry.main(["train", "mine.toml", "--resume"]) == 0
+    assert "Training with sso" in capsys.readouterr().out
+    assert Config().rule == "recipe"
+
+
 def corpora():
     shard("t.bin", np.arange(2000) % 300)
     Path("a.jsonl").write_text('{"text": "one document"}\n' * 80)

@@ -1,6 +1,7 @@
 """What is pinned of a release. The files in `format-1` hold what commit 787ad7b made of it.
 
-Those in `bef351c` hold what that commit made of the optimizers that it added.
+Those in `bef351c` hold what that commit made of the optimizers that it added. Those in
+`c7b892f` hold its `record_pickles`, and a run of its trainer under the recipe, stopped at step 10.
 
 Never write those files again: they stand for users' programs and checkpoints. To pin a later
 release, give `record` a new folder.
@@ -8,6 +9,7 @@ release, give `record` a new folder.
 
 import inspect
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -66,6 +68,39 @@ ADDED = {
     "hyperball-published": _ready(mup.hyperball, variant="published"),
     "whitened": lambda: optax.chain(mup.scale_by_whitened_msign(layout=LAYOUT), optax.scale(-RATE)),
 }
+# These states have changed since, and open through `upgrade_state`.
+CHANGED = ("recipe", "whitened")
+C7B892F = Path(__file__).with_name("c7b892f")
+# One leaf for each way in which whiteners are kept. The release had none for `thin`.
+MORE_SHAPES = SHAPES | {"conv": (3, 3, 4, 6), "uneven": (10, 20), "thin": (40, 3), "value": (9, 4)}
+MORE_LAYOUT = LAYOUT | {"uneven": mup.Rule(split_out=(12, 4, 4)), "thin": mup.Rule("hidden")}
+MORE_LAYOUT |= {
+    "conv": mup.Rule("hidden", in_axes=(0, 1, 2), out_axes=3),
+    "value": mup.Rule("hidden"),
+}
+
+
+def _recipe(**given):
+    return mup.recipe(10, layout=MORE_LAYOUT, **given)
+
+
+def _whitened():
+    direction = mup.scale_by_whitened_msign(layout=MORE_LAYOUT)
+    return optax.chain(
+        optax.trace(0.9), direction, optax.scale(-RATE), mup.spectral_post_clip(layout=MORE_LAYOUT)
+    )
+
+
+PICKLED = {
+    "recipe": _recipe,
+    "initial": lambda: _recipe(radius="initial", mu_dtype=jax.numpy.bfloat16),
+    "whitened": _whitened,
+    "wrapped": lambda: optax.apply_if_finite(
+        optax.MultiSteps(optax.chain(optax.zero_nans(), _recipe()), 2).gradient_transformation(), 3
+    ),
+    "injected": lambda: optax.inject_hyperparams(lambda rate: _recipe(learning_rate=rate))(RATE),
+    "sso": lambda: mup.sso(RATE, layout=MORE_LAYOUT),
+}
 TRAINER_MODELS = {
     "plain": {},
     "scanned": {"scan_layers": True},
@@ -79,8 +114,8 @@ def drawn():
     return mup.initialize(jax.random.key(0), blank, layout=LAYOUT)
 
 
-def gradients(step):
-    return {path: ref.gaussian(*shape, seed=step) for path, shape in SHAPES.items()}
+def gradients(step, shapes=SHAPES):
+    return {path: ref.gaussian(*shape, seed=step) for path, shape in shapes.items()}
 
 
 def named(tree):
@@ -93,8 +128,21 @@ def signature(name):
 
 
 def trainer_specs(name):
-    config = Config(**TRAINER_MODELS[name])
+    config = Config(rule="sso", **TRAINER_MODELS[name])
     return specs(learner.blank_model(config, 256)[1], rules.layout(config))
+
+
+def record_pickles(folder):
+    """Each optimizer's params and state after `STEPS`, and its params after one more."""
+    found = {}
+    for name, make in PICKLED.items():
+        tx, blank = make(), gradients(0, MORE_SHAPES)
+        params = mup.initialize(jax.random.key(0), blank, radius=1.0, layout=MORE_LAYOUT)
+        step, now = stepper(tx), (params, tx.init(params))
+        for i in range(STEPS):
+            now = step(*now, gradients(i, MORE_SHAPES))
+        found[name] = jax.device_get((*now, step(*now, gradients(STEPS, MORE_SHAPES))[0]))
+    (folder / "states.pickle").write_bytes(pickle.dumps(found))
 
 
 def record(folder, optimizers):

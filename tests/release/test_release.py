@@ -36,8 +36,9 @@ def test_a_signature_only_gains_optional_keywords(name, released):
 
 
 @pytest.mark.parametrize("released", [API["config"], LATER_API["config"]])
-def test_the_trainers_keys_keep_their_defaults(released):
-    assert {key: Config.model_fields[key].default for key in released} == released
+def test_with_the_rule_named_the_trainers_keys_keep_their_defaults(released):
+    config = Config(rule="sso")
+    assert {key: getattr(config, key) for key in released} == released
 
 
 @pytest.mark.parametrize("name", API["trainer"])
@@ -49,7 +50,9 @@ def test_initialize_draws_the_same():
     chex.assert_trees_all_close(cases.named(cases.drawn()), stored("drawn"), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", cases.OPTIMIZERS | cases.ADDED)
+@pytest.mark.parametrize(
+    "name", [n for n in cases.OPTIMIZERS | cases.ADDED if n not in cases.CHANGED]
+)
 def test_a_saved_state_restores_and_gives_the_same_next_step(name):
     folder = cases.BEF351C if name in cases.ADDED else cases.FORMAT_1
     tx = (cases.OPTIMIZERS | cases.ADDED)[name]()

@@ -17,7 +17,7 @@ from optax_mup._lab.train.placement import BY_SEQUENCE, on_each_device, own_sequ
 MAX_LOGITS = 2**28
 
 
-def fits_at_once(targets: Int[Array, "batch time"], vocabulary: int) -> bool:
+def fits_at_once(targets: Array, vocabulary: int) -> bool:
     return own_sequences(targets) * targets.shape[1] * vocabulary <= MAX_LOGITS
 
 
@@ -67,7 +67,7 @@ def _on_one_device(features: Array, kernel: Array, targets: Array) -> Array:
 def in_chunks(
     features: Array,
     kernel: Array,
-    targets: Int[Array, "batch time"],
+    targets: Array,
 ) -> Array:
     """The mean cross entropy of the logits `features @ kernel`."""
     # Each device loops by itself, so the kernel and its gradient travel once and not once a chunk.

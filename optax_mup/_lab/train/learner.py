@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import optax_mup as mup
 from optax_mup._lab.config import Config
+from optax_mup._lab.errors import UserError
 from optax_mup._lab.train import attention, cross_entropy, placement, rules
 from optax_mup._lab.train.model import Signals, Transformer
 
@@ -159,7 +160,22 @@ class Learner:
         self.params = first_params(self.config, self._blank, self._mesh)
         self.opt_state = self._init(self._program, self._numbers, self.params)
 
-    def step(self, parts: Int[Array, "parts sequences time"]) -> Array:
+    def spread(self, like: Any) -> jax.ShapeDtypeStruct:
+        """A place on the mesh for an array that is no part of today's state."""
+        divides = len(like.shape) > 1 and like.shape[-1] % self._mesh.size == 0
+        spec = [*[None] * (len(like.shape) - 1), self._mesh.axis_names] if divides else []
+        to = NamedSharding(self._mesh, PartitionSpec(*spec))
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=to)
+
+    def restore(self, arrays: dict[str, Any]) -> None:
+        """Takes the optimizer's state by path, as any release saved it, after the `params`."""
+        try:
+            state = mup.upgrade_state(arrays, rules.optimizer(self.config), self.params)
+        except ValueError as error:
+            raise UserError(f"the checkpoint does not fit the run's settings. {error}") from error
+        self.opt_state = jax.device_put(state, self._state_placed)
+
+    def step(self, parts: Array) -> Array:
         """Trains on one batch, and returns its loss without waiting for it."""
         value, self.params, self.opt_state = self.compiled_step(
             self._numbers, self.params, self.opt_state, parts

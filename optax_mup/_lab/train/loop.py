@@ -50,10 +50,18 @@ def _norms(learner: Learner) -> Record:
 def _restore(learner: Learner, log: Log, user: User) -> int:
     """Gives the learner the latest whole checkpoint, if there is one, and returns its step."""
     like = {name: by_path(tree) for name, tree in learner.state.items()}
-    done, named = checkpoints.read_latest(log.path, lambda _: like, user.tell)
+
+    def as_saved(saved: checkpoints.Named) -> checkpoints.Named:
+        """An earlier release may have saved other arrays of the optimizer's state."""
+        own, stored = like["opt_state"], saved["opt_state"]
+        if stored.keys() <= own.keys():
+            return like
+        return like | {"opt_state": {p: own.get(p) or learner.spread(x) for p, x in stored.items()}}
+
+    done, named = checkpoints.read_latest(log.path, as_saved, user.tell)
     if done:
         learner.params = from_paths(learner.params, named["params"])
-        learner.opt_state = from_paths(learner.opt_state, named["opt_state"])
+        learner.restore(named["opt_state"])
         user.tell(f"Resumed after step {done}")
     return done
 

@@ -147,9 +147,7 @@ class Transformer(nnx.Module):
         self.final_norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.head = nnx.Linear(config.width, vocabulary, **_linear(config, rngs))
 
-    def features(
-        self, tokens: Int[Array, "batch time"]
-    ) -> tuple[Array, Signals]:
+    def features(self, tokens: Array) -> tuple[Array, Signals]:
         """What the head reads."""
 
         def apply(x: Array, block: Block) -> tuple[Array, Signals]:

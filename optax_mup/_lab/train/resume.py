@@ -41,15 +41,19 @@ def require_unchanged(path: Path, config: Config, checksum: int) -> None:
 
 def config_of(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config:
     """The config of the run in the folder `named`, or else in `out`, which may still be empty."""
-    out = named or flags.get("out") or settings.load(file, flags).out
-    if not out:
+    out = named or flags.get("out") or settings.read(file).get("out")
+    if not (out and isinstance(out, str)):
+        settings.load(file, flags)
         raise UserError("`--resume` needs a run. Give it the folder, or set `--out`.")
     path = storage.locate(out)
     if storage.locate(flags.get("out", out)).resolve() != path.resolve():
         raise UserError("`--resume` and `--out` name two folders. A run stays in its own.")
-    if read_run(path):
+    if run := read_run(path):
         _require_same(path, flags)
         file = file or path / "config.toml"
+        # The default rule may have changed since the run began, and the other defaults follow it.
+        if "rule" not in settings.read(file):
+            flags = {"rule": saved_settings(path, run).get("rule"), **flags}
     elif named:
         raise UserError(f"{named} holds no run to resume. Give `--resume` a run folder.")
     return settings.load(file, {**flags, "out": out})

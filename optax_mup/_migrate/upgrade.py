@@ -1,0 +1,137 @@
+"""Fills today's state from a saved one. Arrays are matched by name, whatever holds them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+
+from optax_mup._migrate import recipe_1
+from optax_mup._rules import whitening
+from optax_mup._rules.states import LedgerState, WhiteningState
+from optax_mup._spec import ParamSpec
+from optax_mup._tools.state_shardings import state_shardings
+from optax_mup._trees import flatten, path_of
+
+_CHANGED = LedgerState | WhiteningState
+
+
+def _name(*parts: str) -> str:
+    """Without the `value` that Flax's boxes add, since a checkpoint may have dropped them."""
+    return re.sub("(/value)+$", "", "/".join(filter(None, parts)))
+
+
+def _by_name(tree: Any, prefix: str = "") -> dict[str, Any]:
+    return {_name(prefix, path_of(keys)): x for keys, x in jax.tree.leaves_with_path(tree)}
+
+
+def _changed(state: Any) -> dict[str, Any]:
+    """The parts whose fields are not those of format 1, by name."""
+    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda x: isinstance(x, _CHANGED))
+    return {path_of(keys): node for keys, node in nodes if isinstance(node, _CHANGED)}
+
+
+def _is_on_a_mesh(x: Any) -> bool:
+    placed = getattr(x, "sharding", None)
+    return isinstance(placed, NamedSharding) and isinstance(placed.mesh, Mesh)
+
+
+def _misfit(what: str) -> ValueError:
+    return ValueError(
+        f"The saved state is of another optimizer or model: {what}. Give `upgrade_state` the "
+        "optimizer's state alone, with `tx` and `params` as they were when it was saved."
+    )
+
+
+class _Saved:
+    """Hands out each array once, so that any that is left over shows."""
+
+    def __init__(self, state: Any) -> None:
+        self.arrays = _by_name(state)
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Any:
+        if name not in self.arrays:
+            raise _misfit(f"it has no {name!r}")
+        if (own := np.shape(self.arrays[name])) != shape:
+            raise _misfit(f"its {name!r} has the shape {own}, and not {shape}")
+        return self.arrays.pop(name)
+
+
+def _from_format_1(
+    saved: _Saved, prefix: str, fresh: Any, specs: dict[str, ParamSpec]
+) -> Iterator[tuple[str, Any]]:
+    """The arrays of a state whose fields have changed, by today's names."""
+    if isinstance(fresh, LedgerState):
+        yield from _by_name(fresh, prefix).items()
+        for name, x in _by_name(fresh.inner).items():
+            yield _name(prefix, "inner", name), saved.take(_name(prefix, name), x.shape)
+        return
+    # It only times the refreshes.
+    yield _name(prefix, "count"), fresh.count
+    for path, x in flatten(fresh.whitener).arrays.items():
+        spec = specs[path]
+        both = zip(
+            recipe_1.whitener_names(prefix, spec), recipe_1.whitener_shapes(spec), strict=True
+        )
+        old = [shape and saved.take(_name(name), shape) for name, shape in both]
+        old = [own if _is_on_a_mesh(own) or own is None else np.asarray(own) for own in old]
+        yield _name(prefix, "whitener", path), recipe_1.whitener(spec, old, x)
+
+
+def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> Any:
+    """Turns an optimizer state that any release wrote into the tree that `tx.init(params)` makes.
+
+    Momenta, counts, bounds and whiteners carry over. A state that is already up to date comes back
+    the same, so it is safe to call after every restore. Arrays on a mesh stay where they are, and
+    the rest are placed by `state_shardings` if `params` are on one. The state of another optimizer
+    or model raises a `ValueError` that names the first array that does not fit.
+
+    Args:
+      saved: the state, unpickled, or as Orbax or Flax restores it with no target.
+      tx: the whole optimizer, with its chain and wrappers, as it was made for the saved run.
+      params: the restored parameters, with their values.
+
+    Example:
+      >>> import pickle, jax.numpy as jnp, optax_mup as mup
+      >>> params, tx = {"kernel": jnp.eye(4)}, mup.recipe(100)
+      >>> saved = pickle.loads(pickle.dumps(tx.init(params)))
+      >>> updates, state = tx.update(params, mup.upgrade_state(saved, tx, params), params)
+    """
+    leaves = jax.tree.leaves(params)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+        raise ValueError("`upgrade_state` needs the values of `params`. Restore those first.")
+    on_mesh = bool(leaves) and all(map(_is_on_a_mesh, leaves))
+    with whitening.watching_specs() as specs:
+        # A new function, so that JAX traces it now.
+        shapes = jax.eval_shape(lambda params: tx.init(params), params)
+    placed = state_shardings(tx, params) if on_mesh else None
+
+    stored, found = _Saved(saved), {}
+    # The first array of each, its count, was elsewhere or absent.
+    firsts = {at: next(iter(_by_name(node, at))) for at, node in _changed(shapes).items()}
+    outdated = [prefix for prefix, name in firsts.items() if name not in stored.arrays]
+
+    def parts(state: Any) -> dict[str, Any]:
+        return {prefix: node for prefix, node in _changed(state).items() if prefix in outdated}
+
+    if outdated:
+        # Only these parts are computed, so there is never a second copy of the momenta.
+        init = jax.jit(lambda p: parts(tx.init(p)), out_shardings=placed and parts(placed))
+        for prefix, fresh in init(params).items():
+            found |= _from_format_1(stored, prefix, fresh, specs)
+
+    def filled(keys: tuple[Any, ...], like: Any, to: Any = None) -> jax.Array:
+        name = _name(path_of(keys))
+        x = found[name] if name in found else stored.take(name, like.shape)
+        if getattr(x, "dtype", None) != like.dtype:
+            x = jnp.asarray(x, like.dtype)
+        return x if _is_on_a_mesh(x) else jax.device_put(x, to)
+
+    state = jax.tree.map_with_path(filled, shapes, *([placed] if on_mesh else []))
+    if stored.arrays:
+        raise _misfit(f"`tx` has no place for its {next(iter(stored.arrays))!r}")
+    return state
