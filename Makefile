@@ -5,7 +5,7 @@ PLATFORM ?= cuda
 EXTRA ?= cuda12
 ACCURACY = tests/linalg tests/rules
 
-.PHONY: train test notebooks lint api models h100 h100-trainer emulated gpu measure
+.PHONY: train test notebooks lint api models h100 h100-trainer emulated card gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
@@ -54,6 +54,10 @@ h100 h100-trainer:
 emulated: $(VENV)/has-dev
 	$(MAKE) test ARGS="$(ACCURACY) --emulate gpu $(ARGS)"
 	$(MAKE) test ARGS="$(ACCURACY) --emulate tpu $(ARGS)"
+
+# It installs nothing, and runs on whatever JAX the interpreter has.
+card:
+	$(PYTHON) benchmarks/card.py $(ARGS)
 
 # Naming the platform makes a missing card an error, where JAX would fall back to the CPU.
 gpu:

@@ -53,7 +53,7 @@ def signs(route: str) -> Iterator[Result]:
 
 
 def _ratios(tx: optax.GradientTransformation, changed: bool) -> np.ndarray:
-    """Norm over bound at each step. The gradient pushes outwards, and the weights may be changed."""
+    """Norm over bound at each step. The gradient pushes outwards. The weights may be changed."""
 
     @jax.jit
     def step(w: Any, state: Any, noise: Any) -> tuple[Any, Any]:

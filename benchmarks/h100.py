@@ -115,7 +115,7 @@ def measured_seconds(tx: optax.GradientTransformation, shapes: Any, repeats: int
 
 
 def row(tx: optax.GradientTransformation, params: Any) -> dict[str, float]:
-    """Counts are of the cheapest step. Post clip takes that while it is slack, or else the dearest."""
+    """Counts are of the cheapest step. Post clip takes that while slack, or else the dearest."""
     traced = traced_step(tx, params)
     triton, cublas = (
         traced.lower().compile({"xla_gpu_enable_triton_gemm": on}).as_text() for on in (True, False)

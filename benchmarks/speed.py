@@ -4,7 +4,6 @@ It runs unchanged on CPU, GPU and TPU, on the first device. `--help` lists the o
 """
 
 import argparse
-import functools
 import itertools
 import re
 import time
@@ -36,19 +35,22 @@ _STARTS = {
 _UNTIMED = 4
 
 
+def in_bfloat16(rate: float, **given: Any) -> optax.GradientTransformation:
+    """Optax's Muon at its best on an accelerator. It iterates in the type of its input."""
+    narrow = optax.stateless(lambda grads, _: optax.tree.cast(grads, jnp.bfloat16))
+    return optax.chain(narrow, optax.contrib.muon(rate, mu_dtype=jnp.bfloat16, **given))
+
+
 def optimizers(scanned: bool) -> dict[str, optax.GradientTransformation]:
     axes = dict.fromkeys(SHAPES, MuonDimensionNumbers(1, 2)) if scanned else None
-    theirs = functools.partial(optax.contrib.muon, RATE, muon_weight_dimension_numbers=axes)
-    # Optax iterates in the type of its input.
-    narrow = optax.stateless(lambda grads, _: optax.tree.cast(grads, jnp.bfloat16))
     return {
-        BASELINE: optax.chain(narrow, theirs(mu_dtype=jnp.bfloat16)),
+        BASELINE: in_bfloat16(RATE, muon_weight_dimension_numbers=axes),
         "recipe": mup.recipe(1000, learning_rate=lambda _: RATE, layout=LAYOUT),
         "muon": mup.muon(RATE, layout=LAYOUT),
         "post clip": mup.muon(RATE, constraint="post_clip", layout=LAYOUT),
         "pre decay": mup.muon(RATE, constraint="pre_decay", layout=LAYOUT),
         "sso": mup.sso(RATE, layout=LAYOUT),
-        "optax muon, float32": theirs(),
+        "optax muon, float32": optax.contrib.muon(RATE, muon_weight_dimension_numbers=axes),
     }
 
 

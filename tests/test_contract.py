@@ -234,7 +234,9 @@ def test_bfloat16_params_with_float32_gradients(name, mu_dtype):
     chex.assert_trees_all_equal_dtypes(state, start)
     for path, x in by_path(state).items():
         first_moment = "/mu/" in path or "/trace/" in path
-        assert x.dtype == ((first_moment and mu_dtype) or jnp.float32) or path.endswith("count")
+        own = {"whitener": jnp.float16, "fingerprint": jnp.uint32}.get([*path.split("/"), ""][1])
+        expected = own or (first_moment and mu_dtype) or jnp.float32
+        assert x.dtype == expected or path.endswith("count")
 
 
 def test_an_orbax_round_trip_gives_the_same_next_step(subject, tmp_path):

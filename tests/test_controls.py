@@ -85,7 +85,11 @@ def test_the_norm_follows_a_radius_schedule_down(name):
         params = optax.apply_updates(params, updates)
     in_rms = name in ("hyperball", "published")
     norm = ref.rms(params["kernel"]) * 10**0.5 if in_rms else ref.norm(params["kernel"])
-    assert norm / ref.unit(KERNEL) == pytest.approx(0.5, rel=0.02)
+    if name == "recipe":
+        # It cuts to 8% below its bound, so that it need not measure at every step.
+        assert 0.5 * 0.91 < norm / ref.unit(KERNEL) <= 0.5
+    else:
+        assert norm / ref.unit(KERNEL) == pytest.approx(0.5, rel=0.02)
 
 
 def test_published_hyperball_follows_the_papers_equation_with_plain_adam_beside_it():

@@ -148,7 +148,7 @@ class Config(pydantic.BaseModel):
     radius: float = Field(
         default=_LIBRARY["radius"],
         gt=0,
-        description="the initial norm and the bound, in units; the recipe has 4, and starts at a quarter",
+        description="the first norm and the bound, in units; the recipe has 4, and starts at 1",
     )
     final_radius: float | None = Field(
         default=None, gt=0, description="the bound at the last step, reached in a straight line"

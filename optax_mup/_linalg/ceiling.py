@@ -56,8 +56,9 @@ def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Arra
     top_of_cutter = top
     for scale in early[::-1]:
         top = jnp.sqrt(top * scale)
-    measured = jnp.sqrt(top * first) * peak / size
-    ceiling = jnp.minimum(ceiling, _rounding(route) * measured)
+    # The margin also deepens the cut, by more than rounding can take off that.
+    measured = _rounding(route) * jnp.sqrt(top * first) * peak / size
+    ceiling = jnp.minimum(ceiling, measured)
 
     excess = 1 - products.divide(jnp.minimum(target, ceiling), ceiling)
     fraction = jnp.where(ceiling > target, jnp.minimum(excess, DEEPEST_CUT), 0)

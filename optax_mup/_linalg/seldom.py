@@ -36,7 +36,7 @@ _for_any.def_vmap(lambda _size, _batched, needed: (_for_any(needed.any()), False
 
 
 def only_if(name: str, needed: Array, work: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """Under `vmap` all do the work if any needs it, so it must do no harm where it is not needed."""
+    """Under `vmap` all do the work if any needs it, so it must be harmless to the others."""
 
     def once(both: tuple[Array, Carry]) -> tuple[Array, Carry]:
         return both[0] & False, work(both[1])

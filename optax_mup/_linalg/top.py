@@ -119,14 +119,17 @@ def best_image(images: Array, rows: Array) -> Top:
     return Top(peak * sizes[best], products.divide(images[:, best], sizes[best]), rows[best])
 
 
-def power_step(w: Array, warm: Array, seed: Array | int) -> Top:
-    """One step of the power method. Sums of products fuse with whatever else reads `w`."""
+def power_step(before: Array, after: Array, warm: Array, seed: Array | int) -> Top:
+    """One step of the power method from the last `u`, on a matrix that has moved a little.
+
+    Its products are sums, one on each matrix, so that they fuse with whatever else reads those.
+    """
     warm = products.finite(warm)
+    v = products.normalize(jnp.sum(before * warm[:, None], 0))
     # The noise restarts a vector that a matrix of zeros has erased.
-    start = warm + 1e-3 * products.normalize_rows(noise(seed, 1, warm))[0]
-    u = products.normalize(jnp.sum(w * start, 1))
-    v = jnp.sum(w * u[:, None], 0)
-    return Top(products.length(v), u, products.normalize(v))
+    v = products.normalize_rows(products.finite(v) + 1e-3 * noise(seed, 1, v)[0] / len(v) ** 0.5)
+    image = jnp.sum(after * v, 1)
+    return Top(products.length(image), products.normalize(image), v)
 
 
 def probe(route: Route, a: Array, warm: Array, seed: Array | int) -> tuple[Array, Array]:

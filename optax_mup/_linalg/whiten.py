@@ -12,8 +12,8 @@ is nudged now and then instead. With `Z = QM`, and `E = ZZᵀ` scaled to a mean 
 Where the momentum has the power `a`, this settles at `1/q − 1 ∝ q²a`. So `q` falls as `a^(-1/3)` in
 loud directions, and stops at 1 in those that have no gradient at all.
 
-`Q` is block diagonal, with no block larger than the matrix has outputs. Its blocks are kept one
-below the other, so they fit in an array of the matrix's own shape. Spare columns hold zeros.
+`Q` is block diagonal. Its blocks are kept one below the other, in an array with a row for each
+input, and are as few as fit its columns. Spare columns hold zeros.
 """
 
 import functools
@@ -34,7 +34,7 @@ _FORGET = float(os.environ.get("FORGET", 0.04))
 # The step is scaled up afterwards, so its sign need only be this near to 1. That buys reach.
 _SIGN_TOLERANCE = float(os.environ.get("TOL", 0.3))
 _MOST_GROWTH = float(os.environ.get("GROW", 4))
-# No step has a larger spectral norm: `Q` and the sign have 1, but for rounding, and a top-up adds 1.
+# A bound on a step's spectral norm: `Q` and the sign have 1, but for rounding, and a top-up adds 1.
 LONGEST_STEP = 1.1 * _MOST_GROWTH + 1
 # At this Frobenius norm, float16 holds every entry of a Gram matrix.
 _LENGTH = 2.0**7
@@ -56,7 +56,7 @@ def _joined(blocks: Array, rows: int) -> Array:
 
 
 def _sign(route: Route, m: Array, z: Array, q: Array, gain: Array, steps: int) -> Array:
-    """`Qᵀ msign(QM)` at the Frobenius norm of an exact sign. `q` and `z` are `gain` times too large."""
+    """`Qᵀ msign(QM)` at an exact sign's Frobenius norm. `q` and `z` have the factor `gain`."""
     sign = route.store(msign(route, _joined(z, len(m)), steps, _SIGN_TOLERANCE))
     step = route.store(route.product(q.mT, _in_blocks(sign, q.shape[-1])))
     step, unit = widen(_joined(step, len(m))), gain / _LENGTH
@@ -89,7 +89,8 @@ def whitened_sign(
     route: Route, momentum: Array, whitener: Array, refresh: Array, steps: int
 ) -> tuple[Array, Array]:
     """The step, stored, and the next `Q`, which is a new one only if `refresh` is true."""
-    m, side = route.narrow(momentum), block_side(*whitener.shape)
+    # Without the barrier XLA narrows the momentum anew for each use, from twice the bytes.
+    m, side = lax.optimization_barrier(route.narrow(momentum)), block_side(*whitener.shape)
     # It brings `M` to `_LENGTH`, and goes onto `Q`, so that the product needs no further pass.
     gain = _LENGTH * lax.rsqrt(jnp.maximum(jnp.sum(widen(m) ** 2), 1e-4))
     q = route.store(gain * widen(_in_blocks(whitener[:, :side], side)))

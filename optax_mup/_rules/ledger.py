@@ -54,9 +54,9 @@ def _lower(route: Route, weight: Array, update: Array, ceiling: Array, target: A
     return {"update": update - removed, "ceiling": ceiling}
 
 
-def _follow_top(weight: Array, v: Array, seed: Array, **_: Array) -> Fields:
+def _follow_top(weight: Array, update: Array, u: Array, seed: Array, **_: Array) -> Fields:
     """Only the diagnostics read this. The bound does not rest on it."""
-    sigma, u, v = top.power_step(weight, v, seed)
+    sigma, u, v = top.power_step(weight, weight + update, u, seed)
     return {"norm": sigma, "u": u, "v": v}
 
 

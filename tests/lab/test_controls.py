@@ -62,13 +62,13 @@ def test_multipliers_reach_their_parameters(scan_layers):
     [
         ("--layer-multipliers 1 2 3", "has 3 numbers, and `layers` is 2"),
         ("--layer-multipliers 1 0", "greater than 0"),
-        ("--head-decay-multiplier 2", "multiplies `weight_decay`, which is 0"),
+        ("--rule sso --head-decay-multiplier 2", "multiplies `weight_decay`, which is 0"),
         ("--rule muon --final-radius 1", "no effect on the rule muon"),
         ("--rule optax_muon --gain-lr-multiplier 2", "no effect on the rule optax_muon"),
         ("--initial-momentum 0.5 --warmup 0", "acts during the warmup"),
-        ("--weight-decay 30", "erases the weights"),
+        ("--weight-decay 40", "erases the weights"),
         ("--rule pre_decay --final-radius 0.01", "erases the weights"),
-        ("--variant published", "no effect on the rule sso"),
+        ("--variant published", "no effect on the rule recipe"),
     ],
 )
 @pytest.mark.usefixtures("workspace")

@@ -47,7 +47,7 @@ def test_every_rule_has_a_commented_config():
         (b"rule = sso", "not valid TOML"),
         ("steps = 5".encode("utf-16"), "Save it as UTF-8"),
         (b"width = 100", "multiple of `head_size`"),
-        (b"k = 4", "`k` has no effect on the rule sso"),
+        (b"k = 4", "`k` has no effect on the rule recipe. Remove it, or set `rule`"),
         (b'rule = "pre_decay"\nlearning_rate = 2', "erases the weights"),
     ],
 )

@@ -147,17 +147,17 @@ def test_lists(parse, flags):
 @pytest.mark.parametrize(
     ("line", "out", "variants"),
     [
-        ("sweep", "runs/sweep-sso", {"sso": {"width": 64, "widths": [64, 128, 256]}}),
+        ("sweep", "runs/sweep-recipe", {"recipe": {"width": 64, "widths": [64, 128, 256]}}),
         (
             "sweep --width 32 --rule muon",
             "runs/sweep-muon",
             {"muon": {"width": 32, "rule": "muon"}},
         ),
-        ("sweep --depths 2 1 --out o", "o", {"sso": {"layers": 1, "depths": [1, 2], "out": "o"}}),
+        ("sweep --depths 2 1 --out o", "o", {"recipe": {"layers": 1, "depths": [1, 2], "out": "o"}}),
         (
             "sweep --head-size 48",
-            "runs/sweep-sso",
-            {"sso": {"head_size": 48, "width": 96, "widths": [96, 192, 384]}},
+            "runs/sweep-recipe",
+            {"recipe": {"head_size": 48, "width": 96, "widths": [96, 192, 384]}},
         ),
         (
             "sweep grid.toml --width 96 --learning_rates 1e-2 1",
@@ -183,7 +183,7 @@ def test_sweep_and_compare(parse, line, out, variants):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("", ("runs/coord-check-sso", [64, 128, 256, 512], None)),
+        ("", ("runs/coord-check-recipe", [64, 128, 256, 512], None)),
         ("c.toml --width 32", ("runs/coord-check-c", [64, 128, 256, 512], None)),
         ("c.toml --widths 32 96 --steps 600", ("runs/coord-check-c", [32, 96], 600)),
     ],

@@ -131,7 +131,7 @@ def test_a_state_of_another_optimizer_or_model_is_refused_by_name():
     params, saved, _ = released("recipe")
     tx, fewer = cases._recipe(), {path: x for path, x in params.items() if path != "bias"}
     for given, message in [
-        ((released("sso")[1], tx, params), "it has no '2/inner_states/conv'"),
+        ((released("sso")[1], tx, params), "it has no '6/count'"),
         ((saved, cases.PICKLED["sso"](), params), "it has no '0/inner_states/adam"),
         ((saved, optax.sgd(0.1), params), "no place for its '1/inner_states/adam"),
         ((saved, tx, fewer), "no place for its '.*bias'"),

@@ -111,11 +111,10 @@ def test_the_diagnostics_follow_the_norm_between_measurements():
     tx, w = mup.recipe(100, learning_rate=0.02, radius=100.0), jnp.zeros((16, 24))
     step, state = stepper(tx), tx.init(w)
     for _ in range(40):
-        before = w
         w, state = step(w, state, np.outer(ref.gaussian(16), ref.gaussian(24)))
     (found,) = mup.diagnostics(state).values()
-    assert found.norm == pytest.approx(ref.norm(before), rel=0.01)
-    assert found.u @ before @ found.v == pytest.approx(found.norm, rel=1e-4)
+    assert float(found.norm) == pytest.approx(ref.norm(w), rel=0.01)
+    assert float(found.u @ w @ found.v) == pytest.approx(float(found.norm), rel=1e-4)
 
 
 def test_a_diverged_run_stays_visible_and_the_bound_returns_with_the_weights():

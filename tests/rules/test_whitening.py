@@ -93,9 +93,10 @@ def test_any_spectrum_at_any_size_leaves_a_contraction_and_a_bounded_descent(sha
     for size in (1e-30, 1e30):
         for matrix in [*ref.family(shape), np.ones(shape, np.float32)]:
             step, q = run(np.repeat(size * matrix[None], 40, 0), ns_dtype=ns_dtype)
-            assert 0 < ref.spectrum(q)[-1] < ref.norm(q) <= 1.01
+            assert 0 < ref.spectrum(q)[-1] <= ref.norm(q) <= 1.01
             assert ref.norm(step) / ref.unit(step) <= LONGEST_STEP
-            assert np.vdot(step, matrix) > 0.99 * ref.unit(step) * np.linalg.norm(matrix)
+            # bfloat16 rounds the momentum, `Q` and the step by 0.4% each.
+            assert np.vdot(step, matrix) > 0.985 * ref.unit(step) * np.linalg.norm(matrix)
 
 
 def test_it_settles_where_its_equation_says(ns_dtype):

@@ -56,7 +56,8 @@ def _restore(learner: Learner, log: Log, user: User) -> int:
         own, stored = like["opt_state"], saved["opt_state"]
         if stored.keys() <= own.keys():
             return like
-        return like | {"opt_state": {p: own.get(p) or learner.spread(x) for p, x in stored.items()}}
+        placed = {path: own[path] if path in own else learner.spread(x) for path, x in stored.items()}
+        return like | {"opt_state": placed}
 
     done, named = checkpoints.read_latest(log.path, as_saved, user.tell)
     if done:

@@ -52,8 +52,8 @@ def config_of(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config
         _require_same(path, flags)
         file = file or path / "config.toml"
         # The default rule may have changed since the run began, and the other defaults follow it.
-        if "rule" not in settings.read(file):
-            flags = {"rule": saved_settings(path, run).get("rule"), **flags}
+        if (rule := saved_settings(path, run).get("rule")) and "rule" not in settings.read(file):
+            flags = {"rule": rule, **flags}
     elif named:
         raise UserError(f"{named} holds no run to resume. Give `--resume` a run folder.")
     return settings.load(file, {**flags, "out": out})
