@@ -73,7 +73,9 @@ def main() -> None:
     with fresh:
         for tree in given.trees:
             names = given.optimizers * given.repeats
-            found = np.reshape(list(fresh.map(cost, [tree] * len(names), names)), (given.repeats, -1, 2))
+            found = np.reshape(
+                list(fresh.map(cost, [tree] * len(names), names)), (given.repeats, -1, 2)
+            )
             rows.append([tree, *(f"{s:.1f} s, {gb:.2f} GB" for s, gb in np.median(found, 0))])
     print(table(["tree", *given.optimizers], rows))
 

@@ -110,7 +110,9 @@ def test_nnx_shards_the_whiteners_as_it_does_the_momentum():
             nnx.Linear(*s, kernel_init=init, rngs=nnx.Rngs(0)) for s in [(64, 2048), (64, 16)]
         )
         return nnx.Optimizer(
-            nnx.Sequential(*layers), mup.recipe(9, layout={"*kernel": mup.Rule("hidden")}), wrt=nnx.Param
+            nnx.Sequential(*layers),
+            mup.recipe(9, layout={"*kernel": mup.Rule("hidden")}),
+            wrt=nnx.Param,
         )
 
     with jax.set_mesh(mesh):

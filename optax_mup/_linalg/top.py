@@ -124,12 +124,12 @@ def power_step(before: Array, after: Array, warm: Array, seed: Array | int) -> T
 
     Its products are sums, one on each matrix, so that they fuse with whatever else reads those.
     """
-    warm = products.finite(warm)
-    v = products.normalize(jnp.sum(before * warm[:, None], 0))
+    v = products.finite(jnp.sum(before * warm[:, None], 0))
     # The noise restarts a vector that a matrix of zeros has erased.
-    v = products.normalize_rows(products.finite(v) + 1e-3 * noise(seed, 1, v)[0] / len(v) ** 0.5)
+    v = products.normalize_rows(v + 1e-12 * noise(seed, 1, v)[0])
     image = jnp.sum(after * v, 1)
-    return Top(products.length(image), products.normalize(image), v)
+    sigma = jnp.sqrt(jnp.sum(image * image))
+    return Top(sigma, products.divide(image, sigma), v)
 
 
 def probe(route: Route, a: Array, warm: Array, seed: Array | int) -> tuple[Array, Array]:

@@ -34,7 +34,7 @@ LongestStep = Callable[[ParamSpec, Array, Array], Array]
 # A cut leaves room for this many of the longest steps, but no more than this share of the bound.
 _ROOM_STEPS, _MOST_ROOM = 4, 0.08
 # Matrices are seldom measured, so compiling fewer shapes is worth much padding.
-_PADDING = 2**26
+_PADDING = 2**28
 
 
 @jax.jit

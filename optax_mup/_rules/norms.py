@@ -13,7 +13,7 @@ from optax_mup._spec import ParamSpec
 from optax_mup._trees import Arrays
 
 # Norms are measured seldom, so compiling fewer shapes is worth much padding.
-_PADDING = 2**27
+_PADDING = 2**31
 
 
 def _spectral(k: int | None, route: Route, weight: Array) -> Fields:

@@ -1,6 +1,8 @@
 """The recipe's direction for hidden matrices: Muon's, preconditioned on the input side."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -8,6 +10,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -82,9 +85,10 @@ def _resized(x: Array, axis: int, length: int) -> Array:
     return jnp.concatenate([x] * (length // x.shape[axis]), axis)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _identity(spec: ParamSpec, weight: Array) -> Array:
     """The first whitener. It is made from the weight, so that it is sharded alike."""
-    shape, like = _shape(spec), jnp.asarray(weight)
+    shape, like = _shape(spec), weight
     columns = spec.out_sizes
     if shape != spec.shape:
         (axis,) = spec.out_axes
@@ -117,7 +121,11 @@ def whiten(ns_steps: int | None, ns_dtype: DTypeLike | None) -> FlatTransformati
 
     def init(model: Model) -> WhiteningState:
         _WATCHED.get({}).update({spec.path: spec for spec in matrices(model)})
-        first = {spec.path: _identity(spec, model.weights[spec.path]) for spec in matrices(model)}
+        # Without their paths, leaves of one kind share one compiled program.
+        first = {
+            spec.path: _identity(dataclasses.replace(spec, path=""), model.weights[spec.path])
+            for spec in matrices(model)
+        }
         return WhiteningState(jnp.zeros((), jnp.int32), model.tree.mirror(first, boxed=True))
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, WhiteningState]:

@@ -153,7 +153,11 @@ def test_lists(parse, flags):
             "runs/sweep-muon",
             {"muon": {"width": 32, "rule": "muon"}},
         ),
-        ("sweep --depths 2 1 --out o", "o", {"recipe": {"layers": 1, "depths": [1, 2], "out": "o"}}),
+        (
+            "sweep --depths 2 1 --out o",
+            "o",
+            {"recipe": {"layers": 1, "depths": [1, 2], "out": "o"}},
+        ),
         (
             "sweep --head-size 48",
             "runs/sweep-recipe",

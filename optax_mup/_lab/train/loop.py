@@ -56,7 +56,9 @@ def _restore(learner: Learner, log: Log, user: User) -> int:
         own, stored = like["opt_state"], saved["opt_state"]
         if stored.keys() <= own.keys():
             return like
-        placed = {path: own[path] if path in own else learner.spread(x) for path, x in stored.items()}
+        placed = {
+            path: own[path] if path in own else learner.spread(x) for path, x in stored.items()
+        }
         return like | {"opt_state": placed}
 
     done, named = checkpoints.read_latest(log.path, as_saved, user.tell)
