@@ -34,8 +34,8 @@ _FORGET = float(os.environ.get("FORGET", 0.04))
 # The step is scaled up afterwards, so its sign need only be this near to 1. That buys reach.
 _SIGN_TOLERANCE = float(os.environ.get("TOL", 0.3))
 _MOST_GROWTH = float(os.environ.get("GROW", 4))
-# A bound on a step's spectral norm: `Q` and the sign have 1, but for rounding, and a top-up adds 1.
-LONGEST_STEP = 1.1 * _MOST_GROWTH + 1
+# A bound on a step's spectral norm: `Q`, the sign and `M / ‖M‖` each have 1, but for rounding.
+LONGEST_STEP = 1.1 * _MOST_GROWTH
 # At this Frobenius norm, float16 holds every entry of a Gram matrix.
 _LENGTH = 2.0**7
 
@@ -59,13 +59,15 @@ def _sign(route: Route, m: Array, z: Array, q: Array, gain: Array, steps: int) -
     """`Qᵀ msign(QM)` at an exact sign's Frobenius norm. `q` and `z` have the factor `gain`."""
     sign = route.store(msign(route, _joined(z, len(m)), steps, _SIGN_TOLERANCE))
     step = route.store(route.product(q.mT, _in_blocks(sign, q.shape[-1])))
-    step, unit = widen(_joined(step, len(m))), gain / _LENGTH
-    length = jnp.sqrt(jnp.maximum(jnp.sum(step * step), 1e-30))
-    growth = jnp.minimum(min(m.shape) ** 0.5 / length, _MOST_GROWTH / gain)
+    step, m = widen(_joined(step, len(m))) / gain, widen(m) * (gain / _LENGTH)
+    length, descent = jnp.sqrt(jnp.maximum(jnp.sum(step * step), 1e-30)), jnp.sum(step * m)
     # A true sign has an inner product of at least 1 with `M / ‖M‖`. Where the inputs have low rank,
-    # `Q` shrinks the only directions that matter, and without this top-up learning would stall.
-    lacking = jnp.clip(1 - growth * unit * jnp.sum(step * widen(m)), 0, 1)
-    return route.store(growth * step + lacking * unit * widen(m))
+    # `Q` shrinks the only directions that matter, and without a top-up learning would stall.
+    # The growth and the top-up together stay within `_MOST_GROWTH`.
+    most = (_MOST_GROWTH - 1) / jnp.maximum(1 - descent, 1 - 1 / _MOST_GROWTH)
+    growth = jnp.minimum(min(m.shape) ** 0.5 / length, most)
+    top_up = jnp.clip(1 - growth * descent, 0, 1)
+    return route.store(growth * step + top_up * m)
 
 
 def _nudged(route: Route, whitener: Array, z: Array) -> Array:
