@@ -103,7 +103,7 @@ def traced_step(tx: optax.GradientTransformation, params: Any) -> Any:
 def temporary_bytes(tx: optax.GradientTransformation, params: Any) -> int:
     """Of an update that overwrites its gradients, as it does inside a training step."""
     update = jax.jit(tx.update, donate_argnums=(0, 1))
-    compiled = update.lower(params, state_like(tx, params), params).compile()
+    compiled: Any = update.lower(params, state_like(tx, params), params).compile()
     return compiled.memory_analysis().temp_size_in_bytes
 
 

@@ -100,12 +100,12 @@ def recipe(
     """The best bounded optimizer that we know, with its schedule. It needs no tuning to start.
 
     Hidden matrices take `scale_by_whitened_msign` and weight decay, the other roles take muP Adam,
-    and everything is clipped to its bound. Start from `mup.initialize(..., radius=1.0)`. After
+    and everything is kept within its bound. Start from `mup.initialize(..., radius=1.0)`. After
     `steps` updates the params are the ones to keep, and any further update is zero.
 
     Some steps, and their bounds, are larger than the layout's unit: 1.5 times for embeddings, 3 for
     gains, and up to 2 each for a matrix with more inputs than outputs and for the end of a residual
-    branch in a deep model. The other arguments are those of `muon`.
+    branch in a deep model. The other arguments are those of `muon`, but `ns_steps` is 3.
 
     Args:
       steps: the number of updates in the whole run.

@@ -83,7 +83,7 @@ def signature(fields: Fields, leading: int) -> Hashable:
     """What fields must share to be joined along their `leading` axes, the matrices' shape aside."""
 
     def kind(name: str, x: Any) -> Hashable:
-        own = dict.fromkeys(VECTORS, x.shape[leading + 1 :])
+        own: dict[str, Any] = dict.fromkeys(VECTORS, x.shape[leading + 1 :])
         own |= dict.fromkeys((STATE, WHITENER), x.shape[leading:])
         return x.dtype, own.get(name)
 

@@ -88,7 +88,8 @@ def by_gram_powers(
     # In `A³²` a crowded top is already spread 64-fold.
     effort = Effort(0, 32 if route.frugal else 16)
     rows = top.candidates(route, last, warm, seed, effort, estimator)
-    triplet = top.best_image(sum(products.exact(tall(x), rows.T) for x in terms), rows)
+    images = (products.exact(tall(x), rows.T) for x in terms)
+    triplet = top.best_image(functools.reduce(operator.add, images), rows)
     fraction = cut(triplet.sigma)
 
     exponents = jnp.asarray([0] + [2**i for i in range(len(powers))], w.dtype)

@@ -18,22 +18,23 @@ input, and are as few as fit its columns. Spare columns hold zeros.
 
 import functools
 import math
-import os
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_mup._linalg import products
-from optax_mup._linalg.msign import msign
+from optax_mup._linalg.msign import DEFAULT_STEPS, msign
 from optax_mup._linalg.routes import Route, widen
 from optax_mup._linalg.seldom import only_if
 
 # δ. The whitener forgets in about 1 / δ nudges.
-_FORGET = float(os.environ.get("FORGET", 0.04))
-# The step is scaled up afterwards, so its sign need only be this near to 1. That buys reach.
-_SIGN_TOLERANCE = float(os.environ.get("TOL", 0.3))
-_MOST_GROWTH = float(os.environ.get("GROW", 4))
+_FORGET = 0.04
+# With few Newton-Schulz steps it pays more to raise small singular values than to level large ones,
+# so these need only come this near to 1.
+_ROUGH_TOLERANCE = 0.5
+# A step of low rank is not scaled up further than this.
+_MOST_GROWTH = 3
 # A bound on a step's spectral norm: `Q`, the sign and `M / ‖M‖` each have 1, but for rounding.
 LONGEST_STEP = 1.1 * _MOST_GROWTH
 # At this Frobenius norm, float16 holds every entry of a Gram matrix.
@@ -57,7 +58,8 @@ def _joined(blocks: Array, rows: int) -> Array:
 
 def _sign(route: Route, m: Array, z: Array, q: Array, gain: Array, steps: int) -> Array:
     """`Qᵀ msign(QM)` at an exact sign's Frobenius norm. `q` and `z` have the factor `gain`."""
-    sign = route.store(msign(route, _joined(z, len(m)), steps, _SIGN_TOLERANCE))
+    tolerance = _ROUGH_TOLERANCE if steps < DEFAULT_STEPS else None
+    sign = route.store(msign(route, _joined(z, len(m)), steps, tolerance))
     step = route.store(route.product(q.mT, _in_blocks(sign, q.shape[-1])))
     step, m = widen(_joined(step, len(m))) / gain, widen(m) * (gain / _LENGTH)
     length, descent = jnp.sqrt(jnp.maximum(jnp.sum(step * step), 1e-30)), jnp.sum(step * m)

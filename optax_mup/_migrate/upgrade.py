@@ -77,8 +77,9 @@ def _from_format_1(
         both = zip(
             recipe_1.whitener_names(prefix, spec), recipe_1.whitener_shapes(spec), strict=True
         )
-        old = [shape and saved.take(_name(name), shape) for name, shape in both]
-        old = [own if _is_on_a_mesh(own) or own is None else np.asarray(own) for own in old]
+        old: list[Any] = [shape and saved.take(_name(name), shape) for name, shape in both]
+        # One that is committed to a single device could not meet the params' mesh.
+        old = [own if _is_on_a_mesh(own) else jax.device_get(own) for own in old]
         yield _name(prefix, "whitener", path), recipe_1.whitener(spec, old, x)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -31,7 +30,7 @@ from optax_mup._trees import Arrays, flatten
 
 _NS_STEPS = 3
 # The whitener is nudged at one step in this many.
-REFRESH_PERIOD = int(os.environ.get("PERIOD", 4))
+_REFRESH_PERIOD = 4
 # A halved axis stays a multiple of this, so that any mesh that shards the parameter still fits.
 _LEAST_HALF = 512
 # Past these limits a convolution's whole whitener would dwarf it, or take more than half a GiB.
@@ -141,7 +140,7 @@ def whiten(ns_steps: int | None, ns_dtype: DTypeLike | None) -> FlatTransformati
                 raise no_entry("scale_by_whitened_msign", spec.path)
             fields = {"update": updates[spec.path], WHITENER: whitener}
             jobs.append(Job(rule, spec, fields, step_factors(spec)))
-        found = run_jobs(jobs, storage, refresh=state.count % REFRESH_PERIOD == 0)
+        found = run_jobs(jobs, storage, refresh=state.count % _REFRESH_PERIOD == 0)
         new = {path: own["update"].astype(updates[path].dtype) for path, own in found.items()}
         whiteners = stored.replace({path: own[WHITENER] for path, own in found.items()})
         state = WhiteningState(optax.safe_increment(state.count), whiteners)
@@ -155,13 +154,15 @@ def scale_by_whitened_msign(
 ) -> Transformation:
     """Replaces each hidden matrix's update `M` by `Qᵀ msign(QM)`, where `Q` whitens its inputs.
 
-    It goes after momentum, in place of `scale_by_msign`. The step has the Frobenius norm of a sign
-    that is one unit long, so its spectral norm is somewhat above one unit. Other roles pass
-    unchanged. The state is `Q`, an (in, in) matrix that is learned from the updates by matrix
-    products. A matrix with more than 16,384 inputs, or 12 times its outputs, takes the plain sign.
+    It goes after momentum, in place of `scale_by_msign`. The step is scaled towards the Frobenius
+    norm of a sign that is one unit long, and its spectral norm is at most 3.3 units. It descends at
+    least as far as `M / ‖M‖_F` would. Other roles pass unchanged. The state is `Q`, in float16,
+    which is learned from every fourth update by matrix products. It is block diagonal, with no
+    block larger than the matrix has outputs. A convolution's is whole, up to 16,384 inputs and 12
+    times its outputs.
 
     Args:
-      ns_steps: Newton-Schulz steps. None is 5.
+      ns_steps: Newton-Schulz steps. None is 3. Fewer than 5 give a rough sign, within a half of 1.
       ns_dtype: the storage type of the iterations, as for `msign`.
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
 
@@ -169,9 +170,9 @@ def scale_by_whitened_msign(
       >>> import jax, jax.numpy as jnp, optax_mup as mup
       >>> grads, tx = {"w": jnp.diag(jnp.array([10.0, 1.0]))}, mup.scale_by_whitened_msign()
       >>> state = tx.init(grads)
-      >>> for _ in range(100):
+      >>> for _ in range(400):
       ...     steps, state = jax.jit(tx.update)(grads, state)
       >>> print(*(f"{x:.1f}" for x in jnp.diag(steps["w"])))  # The quiet input goes further.
-      0.5 1.3
+      0.9 1.3
     """
     return on_trees(whiten(ns_steps, ns_dtype), as_layout(layout))

@@ -61,7 +61,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     def place(keys: tuple[Any, ...], node: Any) -> Any:
         if isinstance(node, PerMatrixState):
             return jax.tree.map(lambda x: NamedSharding(mesh, state_spec(x.shape, mesh)), node)
-        replicated = mesh and NamedSharding(mesh, PartitionSpec())
+        replicated: Any = mesh and NamedSharding(mesh, PartitionSpec())
         if isinstance(node, WhiteningState):
             whitener = jax.tree.map_with_path(lambda own, _: placed[own], node.whitener)
             return WhiteningState(replicated, whitener)
