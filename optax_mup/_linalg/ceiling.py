@@ -25,6 +25,11 @@ def _rounding(route: Route) -> float:
     return 1.008 if route.coarse else 1.001
 
 
+def _loosest(w: Array) -> float:
+    """The measurement over the norm, where all singular values are equal."""
+    return min(w.shape) ** (1 / 2 ** (_SQUARINGS + 2))
+
+
 @functools.partial(jax.jit, static_argnames="route")
 def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Array, Array]:
     """What to subtract from `w` to bring it towards `target`, and its new ceiling.
@@ -62,7 +67,10 @@ def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Arra
 
     excess = 1 - products.divide(jnp.minimum(target, ceiling), ceiling)
     fraction = jnp.where(ceiling > target, jnp.minimum(excess, DEEPEST_CUT), 0)
-    reach = products.divide(measured, ceiling) ** 2 ** (_CUT_SQUARINGS + 1)
+    # A ceiling that is far below the measurement has been spoilt by rounding. It must not make the
+    # cut overshoot.
+    above = jnp.minimum(products.divide(measured, ceiling), _rounding(route) * _loosest(w))
+    reach = above**2 ** (_CUT_SQUARINGS + 1)
     factor = fraction * products.divide(reach, top_of_cutter) * peak / size
     filtered = route.store(route.product(cutter, x) if wide else route.product(x, cutter))
     return factor * widen(filtered), (1 - fraction) * ceiling

@@ -23,13 +23,20 @@ def whitener_names(prefix: str, spec: ParamSpec) -> list[str]:
     return [name] if len(runs) == 1 else [f"{name}/{run.number}" for run in runs]
 
 
-def whitener_shapes(spec: ParamSpec) -> list[tuple[int, ...] | None]:
+def _mapped(spec: ParamSpec, fresh: Array) -> tuple[int, ...]:
+    """The axes that `vmap` has put in front, as for an ensemble."""
+    return fresh.shape[: fresh.ndim - len(spec.shape)]
+
+
+def whitener_shapes(spec: ParamSpec, fresh: Array) -> list[tuple[int, ...] | None]:
     """None for the pieces that had no whitener."""
 
     def shape(run: pieces.Run) -> tuple[int, ...] | None:
         (inputs, outputs), counts = run.shape, (run.count,) * (len(spec.pieces) > 1)
         had_one = inputs <= min(12 * outputs, 2**14)
-        return (*spec.stack_shape, *counts, inputs, inputs) if had_one else None
+        return (
+            (*_mapped(spec, fresh), *spec.stack_shape, *counts, inputs, inputs) if had_one else None
+        )
 
     return list(map(shape, pieces.runs(spec)))
 
@@ -53,6 +60,8 @@ def _in_blocks(spec: ParamSpec, old: Sequence[Array | None], fresh: Array) -> Ar
 def whitener(spec: ParamSpec, old: Sequence[Array | None], fresh: Array) -> Array:
     """The diagonal blocks of the old whiteners, laid out and sharded like the `fresh` one."""
     convert, placed = functools.partial(_in_blocks, spec), jax.typeof(fresh).sharding
+    for _ in _mapped(spec, fresh):
+        convert = jax.vmap(convert)
     if placed.mesh.explicit_axes:
         convert = sharding.on_auto_axes(convert, placed.mesh, placed.spec)
     return jax.jit(convert, out_shardings=fresh.sharding if fresh.committed else None)(old, fresh)

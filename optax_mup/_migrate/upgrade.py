@@ -75,7 +75,7 @@ def _from_format_1(
     for path, x in flatten(fresh.whitener).arrays.items():
         spec = specs[path]
         both = zip(
-            recipe_1.whitener_names(prefix, spec), recipe_1.whitener_shapes(spec), strict=True
+            recipe_1.whitener_names(prefix, spec), recipe_1.whitener_shapes(spec, x), strict=True
         )
         old: list[Any] = [shape and saved.take(_name(name), shape) for name, shape in both]
         # One that is committed to a single device could not meet the params' mesh.
@@ -106,9 +106,7 @@ def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> 
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
         raise ValueError("`upgrade_state` needs the values of `params`. Restore those first.")
     on_mesh = bool(leaves) and all(map(_is_on_a_mesh, leaves))
-    with whitening.watching_specs() as specs:
-        # A new function, so that JAX traces it now.
-        shapes = jax.eval_shape(lambda params: tx.init(params), params)
+    shapes = jax.eval_shape(tx.init, params)
     placed = state_shardings(tx, params) if on_mesh else None
 
     stored, found = _Saved(saved), {}
@@ -122,7 +120,11 @@ def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> 
     if outdated:
         # Only these parts are computed, so there is never a second copy of the momenta.
         init = jax.jit(lambda p: parts(tx.init(p)), out_shardings=placed and parts(placed))
-        for prefix, fresh in init(params).items():
+        # The specs are seen while `init` is traced, which a `jit` inside `tx` would skip.
+        jax.clear_caches()
+        with whitening.watching_specs() as specs:
+            first = init(params)
+        for prefix, fresh in first.items():
             found |= _from_format_1(stored, prefix, fresh, specs)
 
     def filled(keys: tuple[Any, ...], like: Any, to: Any = None) -> jax.Array:

@@ -30,6 +30,8 @@ from optax_mup._trees import Arrays, flatten
 
 # From a leaf, the step count and a bound on its norms, to a bound on the norms of its step.
 LongestStep = Callable[[ParamSpec, Array, Array], Array]
+# The steps, the ceilings, and how often the matrices have been measured in this step.
+_Carry = tuple[Arrays, Arrays, Array]
 
 # A cut leaves room for this many of the longest steps, but no more than this share of the bound.
 _ROOM_STEPS, _MOST_ROOM = 4, 0.08
@@ -107,7 +109,7 @@ def ledger_clip(
                 raise no_entry(NAME, path)
             row = {"norm": known[path], "bound": old_bounds[path]}
             bound = numbers(spec, row, count)["bound"]
-            # Cuts get below this whatever their rounding, and even if a schedule gives 0.
+            # Cuts bring a ceiling below this, even if a schedule gives 0.
             limits[path] = jnp.maximum(bound * (1 + 1e-5), 1e-20)
             step = longest_step(spec, count, known[path])
             rounding = _rounding(spec, weights[path].dtype) * (known[path] + step)
@@ -117,12 +119,12 @@ def ledger_clip(
             raised[path] = jnp.where(same, known[path] + rise, jnp.inf)
             targets[path] = bound - jnp.fmin(_ROOM_STEPS * step, _MOST_ROOM * bound)
 
-        def any_above(carry: tuple[Arrays, Arrays]) -> Array:
+        def any_above(carry: _Carry) -> Array:
             above = (jnp.any(x > limits[path]) for path, x in carry[1].items())
             return functools.reduce(jnp.logical_or, above, jnp.bool_(False))
 
-        def lower_all(carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-            steps, now = carry
+        def lower_all(carry: _Carry) -> _Carry:
+            steps, now, rounds = carry
 
             def job(spec: ParamSpec) -> Job:
                 each = {"weight": weights, "update": steps, "ceiling": now, "target": targets}
@@ -133,12 +135,19 @@ def ledger_clip(
             return (
                 {path: found[path]["update"].astype(x.dtype) for path, x in steps.items()},
                 {path: found[path]["ceiling"] for path in now},
+                rounds + 1,
             )
 
         steps = {path: updates[path].astype(weight.dtype) for path, weight in weights.items()}
-        steps, raised = repeat_while("measure", any_above, lower_all, (steps, raised))
+        start = (steps, raised, jnp.uint32(0))
+        steps, raised, rounds = repeat_while("measure", any_above, lower_all, start)
         updates, inner = rest.update(updates | steps, state.inner, model)
-        prints = {path: _fingerprint(weight + steps[path]) for path, weight in weights.items()}
+        for spec in specs:
+            path, weight = spec.path, weights[spec.path]
+            # A cut is rounded too. After many, so much may be lost that the next step must measure.
+            rounded = raised[path] * (1 + _rounding(spec, weight.dtype))
+            raised[path] = jnp.where(rounds > 0, rounded, raised[path])
+            prints[path] = _fingerprint(weight + steps[path]) + (rounds > 1).astype(jnp.uint32)
         return updates, LedgerState(inner, model.tree.mirror(raised), model.tree.mirror(prints))
 
     return FlatTransformation(init, update)

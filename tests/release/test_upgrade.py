@@ -111,6 +111,15 @@ def test_a_sharded_state_stays_sharded(kind):
     chex.assert_trees_all_equal(*jax.device_get((state[2], whole[2])))
 
 
+def test_an_ensemble_under_vmap_and_jit_opens_as_each_member_would():
+    (params, saved, _), one = released("recipe"), cases._recipe()
+    tx = optax.GradientTransformation(jax.jit(jax.vmap(one.init)), jax.vmap(one.update))
+    many, stacked = jax.tree.map(lambda x: np.stack([x, x]), (params, saved))
+    tx.init(many)
+    second = jax.tree.map(lambda x: x[1], mup.upgrade_state(stacked, tx, many))
+    chex.assert_trees_all_close(second, mup.upgrade_state(saved, one, params), rtol=1e-3)
+
+
 def test_an_nnx_optimizer_takes_the_upgraded_state():
     class Model(nnx.Module):
         def __init__(self, arrays):

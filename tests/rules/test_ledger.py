@@ -102,6 +102,23 @@ def test_half_precision_weights_keep_the_bound_but_for_one_rounding(ns_dtype):
     assert 0.9 < history(tx, w, lambda i, w: -w, 60)[0].max() <= 1.005
 
 
+@pytest.mark.parametrize(("dtype", "norm"), [("bfloat16", 4e3), ("float32", 4e8)])
+def test_a_cut_too_deep_for_the_weights_digits_is_finished_by_later_steps(dtype, norm):
+    w = jnp.asarray(ref.with_spectrum((32, 32), np.linspace(norm, norm / 9, 32)), dtype)
+    norms, _, _ = history(mup.recipe(1000), w, lambda i, _: ref.gaussian(32, 32, seed=i), 4)
+    assert norms[0] < norm / 50
+    assert np.all(norms[2:] <= 4.02)
+
+
+def test_half_precision_weights_follow_a_slowly_falling_radius_to_0_at_rate_0():
+    """Each step's cut is smaller than their last digit."""
+    tx = mup.recipe(1, radius=optax.linear_schedule(4.0, 0.0, 1000))
+    w = jnp.asarray(ref.with_spectrum((32, 32), np.linspace(4, 1, 32)), jnp.bfloat16)
+    norms, _, bounds = history(tx, w, lambda i, w: w, 1003)
+    assert np.all(norms[:1000] <= 1.01 * bounds[:1000])
+    assert norms[-1] < 1e-6
+
+
 def test_weights_on_their_bound_are_left_alone_at_rate_0():
     tx, w = mup.recipe(5, learning_rate=lambda _: 0.0, radius="initial"), jnp.eye(16)
     np.testing.assert_array_equal(tx.update(w, tx.init(w), w)[0], 0)
