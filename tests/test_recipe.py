@@ -118,10 +118,13 @@ def test_nnx_shards_the_whiteners_as_it_does_the_momentum():
     with jax.set_mesh(mesh):
         optimizer = nnx.eval_shape(made)
         specs = by_path(nnx.get_partition_spec(nnx.state(optimizer)))
-    whiteners = {path: x for path, x in by_path(nnx.state(optimizer)).items() if "whitener" in path}
+    arrays = by_path(nnx.state(optimizer))
+    whiteners = {path: x for path, x in arrays.items() if "whitener" in path}
+    momenta = [x for path, x in arrays.items() if "trace" in path]
     assert sorted(x.shape for x in whiteners.values()) == [(64, 16), (64, 512)]
-    for path, x in whiteners.items():
-        assert specs[path] == x.sharding.spec == jax.P("data", "model")
+    for (path, x), momentum in zip(whiteners.items(), momenta, strict=True):
+        assert specs[path] == jax.P("data", "model")
+        assert x.sharding == momentum.sharding
 
 
 def test_the_state_of_a_transformer_is_under_one_and_a_half_times_its_weights():

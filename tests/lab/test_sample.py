@@ -87,7 +87,7 @@ def test_refusals(sso_run, said):
 def test_the_manuals_way_to_load_the_weights(sso_run):
     page = Path(__file__).parents[2] / "docs/command-line.md"
     (code,) = re.findall(r"^```py\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
-    shutil.copytree(sso_run.folder, "runs/sso-1")
+    shutil.copytree(sso_run.folder, "runs/recipe-1")
     exec(code, names := {})
     assert {type(x) for x in names["weights"].values()} == {np.ndarray}
-    np.testing.assert_equal(names["weights"], {**saved("runs/sso-1")["params"]})
+    np.testing.assert_equal(names["weights"], {**saved("runs/recipe-1")["params"]})
