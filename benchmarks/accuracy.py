@@ -12,6 +12,7 @@ import optax_mup as mup
 
 ROUTES = ("float16", "bfloat16", "float32")
 _SHAPE, _RADIUS = (160, 384), 2.0
+_LAYOUT = {"*": mup.Rule("hidden", in_axes=0, out_axes=1)}
 _UNIT = (_SHAPE[1] / _SHAPE[0]) ** 0.5
 
 
@@ -77,28 +78,30 @@ def _idle_then_sudden(count: Any) -> Any:
 
 
 def recipe_bound(route: str) -> Iterator[Result]:
-    tx = mup.recipe(120, learning_rate=_idle_then_sudden, radius=_RADIUS, ns_dtype=route)
+    tx = mup.recipe(
+        120, learning_rate=_idle_then_sudden, radius=_RADIUS, ns_dtype=route, layout=_LAYOUT
+    )
     yield Result("recipe: norm / bound", _ratios(tx, changed=True).max(), 1.005)
 
 
 def post_clip_bound(route: str) -> Iterator[Result]:
-    tx = mup.muon(_idle_then_sudden, constraint="post_clip", ns_dtype=route)
+    tx = mup.muon(_idle_then_sudden, constraint="post_clip", ns_dtype=route, layout=_LAYOUT)
     yield Result("post clip: norm / bound", _ratios(tx, changed=True).max(), 1.005)
 
 
 def pre_decay_bound(route: str) -> Iterator[Result]:
-    tx = mup.muon(0.05, constraint="pre_decay", ns_dtype=route)
+    tx = mup.muon(0.05, constraint="pre_decay", ns_dtype=route, layout=_LAYOUT)
     yield Result("pre decay: norm / bound", _ratios(tx, changed=False).max(), 1.02)
 
 
 def sphere(route: str) -> Iterator[Result]:
-    ratios = _ratios(mup.sso(0.05, ns_dtype=route), changed=False)
+    ratios = _ratios(mup.sso(0.05, ns_dtype=route, layout=_LAYOUT), changed=False)
     yield Result("sso: distance from the sphere", np.abs(ratios - 1).max(), 0.01)
 
 
 def low_rank_inputs(route: str) -> Iterator[Result]:
     """Regression towards twice an orthogonal matrix, from a loss of about 4."""
-    tx, target = mup.recipe(500, ns_dtype=route), _with_spectrum((64, 64), 2.0)
+    tx, target = mup.recipe(500, ns_dtype=route, layout=_LAYOUT), _with_spectrum((64, 64), 2.0)
 
     @jax.jit
     def trained(w: Any, x: Any) -> Any:
