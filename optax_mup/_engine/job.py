@@ -5,7 +5,7 @@ A matrix rule takes and returns named fields:
 - `weight` and `update` are matrices. A hidden one arrives tall or square. Those of the other roles
   arrive with one block in each row.
 - `whitener` travels as they do, but keeps its own dtype. That of a leaf with one piece and one out
-  axis may have fewer columns.
+  axis may have another number of columns.
 - `u` and `v` are singular vectors of the long and the short side. In a leaf's own fields they are
   those of the in and the out side, with the vectors of its pieces laid end to end.
 - `state` is a tree of arrays of any shapes. In a leaf's own fields it is a tuple, with one tree for

@@ -39,14 +39,15 @@ def _shape(stack: Stack) -> tuple[int, int]:
     return stack.runs[0].oriented_shape
 
 
+def _whitener_columns(stack: Stack, fields: Fields) -> int:
+    return fields[WHITENER].size // (_count(stack) * stack.runs[0].shape[0])
+
+
 def _more_columns(stack: Stack, fields: Fields) -> int:
     """How many more columns than its matrix a stack's whitener has."""
-    rows, columns = stack.runs[0].shape
-    return (
-        max(fields[WHITENER].size // (_count(stack) * rows) - columns, 0)
-        if WHITENER in fields
-        else 0
-    )
+    if WHITENER not in fields:
+        return 0
+    return max(_whitener_columns(stack, fields) - stack.runs[0].shape[1], 0)
 
 
 def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> list[list[int]]:
@@ -59,14 +60,9 @@ def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> lis
             pools.append([i])
         else:
             others = {name: x for name, x in fields.items() if name != WHITENER}
-            sides = (
-                sorted(_shape(stack))
-                if stack.rule.sided and not _more_columns(stack, fields)
-                else _shape(stack)
-            )
-            kinds[
-                stack.rule, *sides, _more_columns(stack, fields), signature(others, len(stack.axes))
-            ].append(i)
+            more = _more_columns(stack, fields)
+            sides = sorted(_shape(stack)) if stack.rule.sided and not more else _shape(stack)
+            kinds[stack.rule, *sides, more, signature(others, len(stack.axes))].append(i)
     for kind in kinds.values():
         # A sided rule's wide matrices join its tall ones only if no device then gets both.
         few = sum(_count(plan[i]) for i in kind) <= devices
@@ -125,8 +121,7 @@ def _restored(stack: Stack, given: Fields, found: Fields, turned: bool) -> Field
     leading = tuple(axis.length for axis in stack.axes)
     flat = pieces.flip(found) if turned else found
     if WHITENER in flat:
-        columns = given[WHITENER].size // (_count(stack) * run.shape[0])
-        flat = flat | {WHITENER: flat[WHITENER][..., :columns]}
+        flat = flat | {WHITENER: flat[WHITENER][..., : _whitener_columns(stack, given)]}
     own = {
         run.oriented(n): pieces.join(stack.spec, n, x if n == STATE else [x], leading)
         for n, x in flat.items()

@@ -33,14 +33,14 @@ def _as_given(x: Array, first: Any) -> Array:
     return jax.random.wrap_key_data(x, impl=jax.random.key_impl(first)) if _is_key(first) else x
 
 
-def placed_like(weight: Array, state: Any) -> Fields:
+def _placed_like(weight: Array, state: Any) -> Fields:
     """`jit` drops an argument that no result depends on, and with it the devices of its mesh."""
     never = (weight[0, 0] > 1) & (weight[0, 0] < 0)
     return {"state": jax.tree.map(lambda x: jnp.where(never, jnp.zeros_like(x), x), state)}
 
 
 def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) -> Fields:
-    return placed_like(weight, jax.tree.map(_stored, closures.fill(tx, captured).init(weight)))
+    return _placed_like(weight, jax.tree.map(_stored, closures.fill(tx, captured).init(weight)))
 
 
 def _update(
@@ -122,17 +122,16 @@ def _unpacked(model: Model, state: PerMatrixState) -> Iterator[tuple[ParamSpec, 
         yield spec, tuple(own) if _is_uneven(spec) else (own,)
 
 
-def first_states(rule: MatrixRule, model: Model, **shared: Any) -> PerMatrixState:
+def _first_states(rule: MatrixRule, model: Model, **shared: Any) -> PerMatrixState:
     jobs = [Job(rule, spec, {"weight": model.weights[spec.path]}) for spec in _matrices(model)]
     return _packed(model, run_jobs(jobs, FLOAT32, **shared))
 
 
-def run_with_states(
+def _run_with_states(
     job: Callable[[ParamSpec], tuple[MatrixRule, Fields]],
     updates: Arrays,
     state: PerMatrixState,
     model: Model,
-    ns_dtype: jnp.dtype | None,
     **shared: Any,
 ) -> tuple[Arrays, PerMatrixState]:
     """`job` gives each hidden matrix's rule, and its fields besides `update` and `state`."""
@@ -140,7 +139,7 @@ def run_with_states(
     for spec, own in _unpacked(model, state):
         rule, fields = job(spec)
         jobs.append(Job(rule, spec, {"update": updates[spec.path], "state": own, **fields}))
-    results = run_jobs(jobs, ns_dtype, **shared)
+    results = run_jobs(jobs, FLOAT32, **shared)
     steps = {path: found["update"].astype(updates[path].dtype) for path, found in results.items()}
     return zero_frozen(updates, model) | steps, _packed(model, results)
 
@@ -177,7 +176,7 @@ def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -
     inner, captured = closures.hoist(Transformation(*fresh))
 
     def init(model: Model) -> PerMatrixState:
-        return first_states(MatrixRule(_init, (inner,), external=True), model, captured=captured)
+        return _first_states(MatrixRule(_init, (inner,), external=True), model, captured=captured)
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, PerMatrixState]:
         extra, static = _apart(model.extra)
@@ -188,6 +187,6 @@ def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -
             weight = {"weight": model.weights[spec.path]} if model.weights else {}
             return MatrixRule(_update, options, external=True), units | weight
 
-        return run_with_states(job, updates, state, model, FLOAT32, extra=extra, captured=captured)
+        return _run_with_states(job, updates, state, model, extra=extra, captured=captured)
 
     return on_trees(FlatTransformation(init, update), as_layout(layout))
