@@ -83,7 +83,8 @@ def clip_step(
         removed, found = shrink.shrink(route, w, cut, warm, seed, method, estimator, ns_steps)
         return update - removed, found
     # The bound gives the scale, which saves a pass. A weight that overflows is far above it.
-    gram = shrink.gram_of(route, w, tau / _SCALED_BOUND)
+    # What float16 spares of a cut is within its rounding of the bound.
+    gram = shrink.gram_of(route, w, tau / _SCALED_BOUND, precise=route.coarse)
 
     def clip_near(carry: tuple[Array, Top]) -> tuple[Array, Top]:
         step, _ = carry

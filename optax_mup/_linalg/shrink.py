@@ -44,9 +44,10 @@ class Gram(NamedTuple):
     a: Array
 
 
-def gram_of(route: Route, w: Array, unit: Array) -> Gram:
+def gram_of(route: Route, w: Array, unit: Array, precise: bool) -> Gram:
+    """Unless `precise`, rounding moves singular values enough to spare 4% of a flat top's cut."""
     high, low = route.split(w * products.divide(1.0, unit))
-    if not route.coarse:
+    if not precise:
         return Gram(high, unit, route.gram(tall(high)))
     return Gram(high, unit, route.precise_gram(tall(high), None if low is None else tall(low)))
 
@@ -174,7 +175,8 @@ def shrink(
     match method:
         case "matmul":
             unit = lax.stop_gradient(jnp.max(jnp.abs(w))) / routes.fitted_peak(max(w.shape))
-            return by_gram_powers(route, [w], gram_of(route, w, unit), cut, warm, seed, estimator)
+            gram = gram_of(route, w, unit, precise=True)
+            return by_gram_powers(route, [w], gram, cut, warm, seed, estimator)
         case "svd":
             return by_svd(route, w, cut)
         case "top_k":

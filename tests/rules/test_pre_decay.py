@@ -13,7 +13,9 @@ STACKED = {"*": mup.Rule(in_axes=1, out_axes=2)}
 
 
 def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(ns_dtype, real):
-    weights = np.concatenate([ref.family(SHAPE), real[0][0][-6:]])
+    # Rounding matters most where the singular values are equal, and differs for each such matrix.
+    flat = np.linalg.qr(ref.gaussian(16, *SHAPE))[0]
+    weights = np.concatenate([ref.family(SHAPE), flat, real[0][0][-6:]])
 
     @jax.jit
     def decay(rate):
