@@ -29,6 +29,7 @@ from optax_mup._rules.flat import (
 )
 from optax_mup._rules.ledger import ledger_clip
 from optax_mup._rules.pre_decay import check_decay
+from optax_mup._rules.stacking import with_stacks
 from optax_mup._rules.steepest import scale_to_units
 from optax_mup._rules.weight_decay import decay_factors
 from optax_mup._rules.whitening import longest_step, whiten
@@ -142,7 +143,7 @@ def recipe(
         *descend(rate, weight_decay, None, _decayed, alone=False),
         ledger_clip(radius, longest, _checks.ns_dtype(ns_dtype)),
     )
-    return on_trees(with_specs(_rescaled, rules), as_layout(layout))
+    return on_trees(with_specs(_rescaled, with_stacks(rules)), as_layout(layout))
 
 
 def _pair(name: str, given: Any) -> tuple[int, int]:

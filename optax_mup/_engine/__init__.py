@@ -1,5 +1,6 @@
 """Runs a rule for one matrix over a tree: pieces, batches and devices. It knows no names."""
 
+from optax_mup._engine.group import unstack
 from optax_mup._engine.job import SOLVER_PADDING, WHITENER, Fields, Job, MatrixRule
 from optax_mup._engine.pieces import (
     adam_factors,

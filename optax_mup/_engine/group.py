@@ -69,7 +69,8 @@ def _unstack_with_one_kernel(x: Array) -> list[Array]:
 
 
 @jax.jit
-def _slices(x: Array) -> list[Array]:
+def unstack(x: Array) -> list[Array]:
+    """`jnp.unstack`, which compiles sooner."""
     if len(x) < _MANY_LEAVES:
         return list(jnp.unstack(x))
     return lax.platform_dependent(
@@ -77,12 +78,12 @@ def _slices(x: Array) -> list[Array]:
     )
 
 
-def _unstack(stack: Stack, fields: Fields) -> list[Fields]:
+def _members(stack: Stack, fields: Fields) -> list[Fields]:
     def restored(name: str, x: Array) -> Array:
         return x.transpose(np.argsort(pieces.order(stack.spec, name, x.ndim)).tolist())
 
     arrays, structure = jax.tree.flatten(map_fields(restored, fields))
-    each = list(map(_slices, arrays))
+    each = list(map(unstack, arrays))
     return [structure.unflatten(x[i] for x in each) for i in range(stack.axes[0].length)]
 
 
@@ -154,10 +155,10 @@ def _run(
         found = batches.run_rules(None, plan, stacks, shared)
     matrices, others = [], []
     for stack, fields in zip(plan, found, strict=True):
-        matrices.append(_unstack(stack, {n: x for n, x in fields.items() if n in MATRICES}))
+        matrices.append(_members(stack, {n: x for n, x in fields.items() if n in MATRICES}))
         rest = {n: x for n, x in fields.items() if n not in MATRICES}
         rest = {n: x if n == STATE else sharding.pin(x, mesh) for n, x in rest.items()}
-        others.append([map_fields(at_rest, own) for own in _unstack(stack, rest)])
+        others.append([map_fields(at_rest, own) for own in _members(stack, rest)])
     return matrices, others, _false_after(found)
 
 

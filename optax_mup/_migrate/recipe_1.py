@@ -1,11 +1,12 @@
 """Format 1 of the states of `recipe` and `scale_by_whitened_msign`.
 
 Its whiteners were whole (in, in) matrices in a `PerMatrixState`. Its clip had a `SpectralState`,
-where there is now a `LedgerState` around one.
+with arrays for each parameter, which a `LedgerState` packs together.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jax import Array
 
 from optax_mup._engine import WHITENER, pieces, sharding
 from optax_mup._linalg.whiten import block_side
+from optax_mup._rules import packing
+from optax_mup._rules.states import LedgerState, SpectralState
 from optax_mup._spec import ParamSpec
 
 
@@ -65,3 +68,18 @@ def whitener(spec: ParamSpec, old: Sequence[Array | None], fresh: Array) -> Arra
     if placed.mesh.explicit_axes:
         convert = sharding.on_auto_axes(convert, placed.mesh, placed.spec)
     return jax.jit(convert, out_shardings=fresh.sharding if fresh.committed else None)(old, fresh)
+
+
+def ledger(fresh: LedgerState, take: Callable[[str, str, tuple[int, ...]], Any]) -> LedgerState:
+    """`take` gives a saved array by field, path and shape. The ceilings stay the `fresh` ones."""
+    index, mapped, names = packing.read(fresh), fresh.count.shape, SpectralState._fields[1:]
+    rows = packing.unpack(fresh, index, packing.QUANTITIES)
+    for path, shapes in index.items():
+        for name in names:
+            old = take(name, path, (*mapped, *shapes.get(name, ())))
+            # One that is committed to a single device could not meet the params' mesh.
+            rows[path][name] = jax.device_get(old)
+    pack = functools.partial(packing.pack, index=index)
+    for _ in mapped:
+        pack = jax.vmap(pack)
+    return fresh._replace(count=take("count", "", mapped), **pack(rows))

@@ -17,7 +17,9 @@ from optax_mup._spec import ParamSpec
 from optax_mup._tools.state_shardings import state_shardings
 from optax_mup._trees import flatten, path_of
 
-_CHANGED = LedgerState | WhiteningState
+# The states that format 1 did not have, each with a field that it lacked.
+_ADDED = {LedgerState: "ceiling", WhiteningState: "count"}
+_CHANGED = tuple(_ADDED)
 
 
 def _name(*parts: str) -> str:
@@ -66,9 +68,11 @@ def _from_format_1(
 ) -> Iterator[tuple[str, Any]]:
     """The arrays of a state whose fields have changed, by today's names."""
     if isinstance(fresh, LedgerState):
-        yield from _by_name(fresh, prefix).items()
-        for name, x in _by_name(fresh.inner).items():
-            yield _name(prefix, "inner", name), saved.take(_name(prefix, name), x.shape)
+
+        def take(name: str, path: str, shape: tuple[int, ...]) -> Any:
+            return saved.take(_name(prefix, name, path), shape)
+
+        yield from _by_name(recipe_1.ledger(fresh, take), prefix).items()
         return
     # It only times the refreshes.
     yield _name(prefix, "count"), fresh.count
@@ -110,9 +114,8 @@ def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> 
     placed = state_shardings(tx, params) if on_mesh else None
 
     stored, found = _Saved(saved), {}
-    # The first array of each, its count, was elsewhere or absent.
-    firsts = {at: next(iter(_by_name(node, at))) for at, node in _changed(shapes).items()}
-    outdated = [prefix for prefix, name in firsts.items() if name not in stored.arrays]
+    added = {at: _name(at, _ADDED[type(node)]) for at, node in _changed(shapes).items()}
+    outdated = [prefix for prefix, name in added.items() if name not in stored.arrays]
 
     def parts(state: Any) -> dict[str, Any]:
         return {prefix: node for prefix, node in _changed(state).items() if prefix in outdated}

@@ -19,11 +19,15 @@ from optax_mup._checks import Radius
 from optax_mup._engine import Fields, Job, MatrixRule, run_jobs
 from optax_mup._linalg import ceiling as ceilings
 from optax_mup._linalg import top
+from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.seldom import repeat_while
+from optax_mup._rules import norms, packing
 from optax_mup._rules.constraint import constraint, no_entry, radius_bound
-from optax_mup._rules.flat import FlatTransformation, Model, at
+from optax_mup._rules.first_step import warn_if_far
+from optax_mup._rules.flat import FlatTransformation, Model, at, none
 from optax_mup._rules.post_clip import NAME, clip_blocks
+from optax_mup._rules.stacking import as_scanned, stacks_of
 from optax_mup._rules.states import LedgerState, SpectralState
 from optax_mup._spec import ParamSpec
 from optax_mup._trees import Arrays, flatten
@@ -37,18 +41,23 @@ _Carry = tuple[Arrays, Arrays, Array]
 _ROOM_STEPS, _MOST_ROOM = 4, 0.08
 # Matrices are seldom measured, so compiling fewer shapes is worth much padding.
 _PADDING = 2**28
+_SPECTRAL = SpectralState._fields[1:]
 
 
-@jax.jit
-def _fingerprint(x: Array) -> Array:
-    """A sum of hashes of each entry's bits and place. No order of summing changes it."""
+@functools.partial(jax.jit, static_argnums=1)
+def _hash(x: Array, axes: tuple[int, ...]) -> Array:
     wide = x.astype(jnp.float32) if x.dtype == jnp.float64 else x
     bits = lax.bitcast_convert_type(wide, f"uint{8 * wide.dtype.itemsize}").astype(jnp.uint32)
-    for axis, n in enumerate(x.shape):
-        places = jnp.arange(n, dtype=jnp.uint32).reshape(n, *[1] * (x.ndim - 1 - axis))
-        bits += places * jnp.uint32(pow(0x9E3779B1, axis + 1, 2**32))
+    for i, axis in enumerate(axes):
+        places = jnp.arange(x.shape[axis], dtype=jnp.uint32).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        bits += places * jnp.uint32(pow(0x9E3779B1, i + 1, 2**32))
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-    return jnp.sum(bits ^ (bits >> 13), dtype=jnp.uint32)
+    return jnp.sum(bits ^ (bits >> 13), axes, jnp.uint32)
+
+
+def _fingerprint(spec: ParamSpec, x: Array) -> Array:
+    """For each slice, a sum of hashes of its entries' bits and places, in whatever order."""
+    return _hash(x, spec.in_axes + spec.out_axes)
 
 
 def _lower(route: Route, weight: Array, update: Array, ceiling: Array, target: Array) -> Fields:
@@ -71,6 +80,18 @@ def _rounding(spec: ParamSpec, dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) * math.sqrt(min(sum(spec.in_sizes), sum(spec.out_sizes)))
 
 
+def _unpacked(state: LedgerState, index: packing.Index, model: Model) -> dict[str, Fields]:
+    wanted = {spec.path: packing.shapes_of(spec) for spec in model.specs if spec.bounded}
+    if (path := packing.misfit(index, wanted)) is not None:
+        raise no_entry(NAME, path)
+    rows = packing.unpack(state, wanted, packing.QUANTITIES)
+    for path, row in rows.items():
+        # One float64 parameter widens the packed arrays for all.
+        dtype = working_dtype(model.weight(path, NAME).dtype)
+        row |= {name: x.astype(dtype) for name, x in row.items() if name != "fingerprint"}
+    return rows
+
+
 def ledger_clip(
     radius: Radius, longest_step: LongestStep, ns_dtype: jnp.dtype | None
 ) -> FlatTransformation:
@@ -87,36 +108,38 @@ def ledger_clip(
     rest = constraint(NAME, SpectralState, rule, numbers, ns_dtype=ns_dtype)
 
     def init(model: Model) -> LedgerState:
-        inner = rest.init(model)
-        norms, paths = flatten(inner.norm).arrays, [spec.path for spec in _matrices(model)]
-        return LedgerState(
-            inner,
-            # A copy, since one buffer cannot be donated twice.
-            model.tree.mirror({path: jnp.copy(norms[path]) for path in paths}),
-            model.tree.mirror({path: _fingerprint(model.weights[path]) for path in paths}),
-        )
+        count, scanned = jnp.zeros((), jnp.int32), as_scanned(model, stacks_of(model))
+        specs, index = [s for s in scanned.specs if s.bounded], packing.index_of(model.specs)
+        rows = norms.measure(scanned.weights, specs, none, None, ns_dtype)
+        for spec in specs:
+            row = rows[spec.path]
+            row["bound"] = jnp.broadcast_to(numbers(spec, row, count)["bound"], spec.norm_shape)
+            if spec.hidden:
+                row["ceiling"] = row["norm"]
+                row["fingerprint"] = _fingerprint(spec, scanned.weights[spec.path])
+        arrays = packing.pack(rows, index)
+        state = LedgerState(count, **arrays, shapes=packing.written(index, model.tree))
+        each = packing.unpack(state, index, ("norm", "bound"))
+        warn_if_far(NAME, [spec for spec in model.specs if spec.bounded], each, none, False)
+        return state
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, LedgerState]:
-        specs, count = _matrices(model), state.inner.count
+        specs, count, index = _matrices(model), state.count, packing.read(state)
         weights = {spec.path: model.weight(spec.path, NAME) for spec in specs}
-        known, prints, old_bounds = (
-            flatten(x).arrays for x in (state.ceiling, state.fingerprint, state.inner.bound)
-        )
+        rows = _unpacked(state, index, model)
         raised, limits, targets = {}, {}, {}
         for spec in specs:
-            path = spec.path
-            if path not in known:
-                raise no_entry(NAME, path)
-            row = {"norm": known[path], "bound": old_bounds[path]}
-            bound = numbers(spec, row, count)["bound"]
+            path, row = spec.path, rows[spec.path]
+            known, bound = row["ceiling"], numbers(spec, row, count)["bound"]
             # Cuts bring a ceiling below this, even if a schedule gives 0.
             limits[path] = jnp.maximum(bound * (1 + 1e-5), 1e-20)
-            step = longest_step(spec, count, known[path])
-            rounding = _rounding(spec, weights[path].dtype) * (known[path] + step)
-            rise = (step + jnp.where(step > 0, rounding, 0)).astype(known[path].dtype)
+            step = longest_step(spec, count, known)
+            rounding = _rounding(spec, weights[path].dtype) * (known + step)
+            rise = (step + jnp.where(step > 0, rounding, 0)).astype(known.dtype)
             # Of weights that something else has changed, nothing is known.
-            same = _fingerprint(weights[path]) == prints[path]
-            raised[path] = jnp.where(same, known[path] + rise, jnp.inf)
+            same = _fingerprint(spec, weights[path]) == row["fingerprint"]
+            same = jnp.expand_dims(same, range(same.ndim, known.ndim))
+            raised[path] = jnp.where(same, known + rise, jnp.inf)
             targets[path] = bound - jnp.fmin(_ROOM_STEPS * step, _MOST_ROOM * bound)
 
         def any_above(carry: _Carry) -> Array:
@@ -141,13 +164,19 @@ def ledger_clip(
         steps = {path: updates[path].astype(weight.dtype) for path, weight in weights.items()}
         start = (steps, raised, jnp.uint32(0))
         steps, raised, rounds = repeat_while("measure", any_above, lower_all, start)
-        updates, inner = rest.update(updates | steps, state.inner, model)
+        # The constraint's states have a 0 for the vectors of other roles.
+        fields = ({p: row.get(name, 0.0) for p, row in rows.items()} for name in _SPECTRAL)
+        updates, inner = rest.update(updates | steps, SpectralState(count, *fields), model)
+        for name in _SPECTRAL:
+            for path, x in flatten(getattr(inner, name)).arrays.items():
+                rows[path][name] = x
         for spec in specs:
             path, weight = spec.path, weights[spec.path]
             # A cut is rounded too. After many, so much may be lost that the next step must measure.
             rounded = raised[path] * (1 + _rounding(spec, weight.dtype))
-            raised[path] = jnp.where(rounds > 0, rounded, raised[path])
-            prints[path] = _fingerprint(weight + steps[path]) + (rounds > 1).astype(jnp.uint32)
-        return updates, LedgerState(inner, model.tree.mirror(raised), model.tree.mirror(prints))
+            rows[path]["ceiling"] = jnp.where(rounds > 0, rounded, raised[path])
+            spoilt = (rounds > 1).astype(jnp.uint32)
+            rows[path]["fingerprint"] = _fingerprint(spec, weight + steps[path]) + spoilt
+        return updates, state._replace(count=inner.count, **packing.pack(rows, index))
 
     return FlatTransformation(init, update)

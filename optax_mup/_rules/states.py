@@ -1,6 +1,6 @@
 """The rules' optimizer states. Checkpoints hold these fields, so a change needs `_migrate`.
 
-Every field but `count` mirrors the parameters, with `optax.MaskedNode` for those left alone.
+Fields other than `count` mirror the parameters, with `optax.MaskedNode` for those left alone.
 `bound` and `norm` are absolute, with one number for each stacked slice and piece; a `bound` of 0
 means that none is in force. `u` and `v` are the in-side and out-side singular vectors of hidden
 matrices, and a scalar 0 for other roles.
@@ -66,12 +66,26 @@ class WhiteningState(NamedTuple):
     whitener: Any
 
 
-class LedgerState(NamedTuple):
-    """Of the recipe's clip. No hidden matrix with this `fingerprint` is above its `ceiling`."""
+class Shapes(NamedTuple):
+    """Those of one parameter's arrays in a `LedgerState`, as the only key of a dict."""
 
-    inner: SpectralState
-    ceiling: Any
-    fingerprint: Any
+    as_json: dict[str, Any]
+
+
+class LedgerState(NamedTuple):
+    """Of the recipe's clip. No hidden matrix with this `fingerprint` is above its `ceiling`.
+
+    Each array holds its quantity for all parameters. Only `shapes` mirrors them.
+    """
+
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    bound: Array
+    norm: Array
+    u: Array
+    v: Array
+    ceiling: Array
+    fingerprint: Array
+    shapes: Any
 
 
 class RelativeState(NamedTuple):
@@ -80,7 +94,7 @@ class RelativeState(NamedTuple):
     size: Any
 
 
-State = SpectralState | SphereState | RmsState
+State = SpectralState | SphereState | RmsState | LedgerState
 
 
 def in_rms(state_type: type[State], spec: ParamSpec) -> bool:

@@ -4,6 +4,7 @@ Constraints name these values in the jaxpr. A copy of that jaxpr gets a callback
 """
 
 import functools
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -156,4 +157,9 @@ class Prober:
                 rate = float(latest[name, "rate", ""]) if (name, "rate", "") in latest else None
                 passage = Passage(name, rate, latest[name, "before", path], wide(value))
                 passages.setdefault(path, []).append(passage)
+            elif what == "stack":
+                paths = json.loads(path)
+                whole = passages[paths[0]].pop()
+                for own, before, after in zip(paths, whole.before, whole.after, strict=True):
+                    passages.setdefault(own, []).append(whole._replace(before=before, after=after))
         return passages

@@ -11,9 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
-from optax_mup._rules import norms
+from optax_mup._rules import norms, packing
 from optax_mup._rules.flat import with_offsets
-from optax_mup._rules.states import PerMatrixState, State, in_rms
+from optax_mup._rules.states import LedgerState, PerMatrixState, State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout, specs_of
 from optax_mup._tables import Rows, table
 from optax_mup._trees import flatten
@@ -34,6 +34,13 @@ class Diagnostics(NamedTuple):
     residual: Array | None = None
 
 
+def _rows(state: State) -> dict[str, dict[str, Array]]:
+    if isinstance(state, LedgerState):
+        return packing.unpack(state, packing.read(state), Diagnostics._fields)
+    stored = {name: flatten(getattr(state, name)).arrays for name in state._fields[1:]}
+    return {path: {name: own[path] for name, own in stored.items()} for path in stored["bound"]}
+
+
 def _constraints(opt_state: Any) -> Iterator[tuple[type[State], str, Diagnostics]]:
     """Every constraint's entry for every parameter, in the order of the chain."""
     if hasattr(opt_state, "opt_state"):  # An `nnx.Optimizer` or a `TrainState`.
@@ -42,9 +49,7 @@ def _constraints(opt_state: Any) -> Iterator[tuple[type[State], str, Diagnostics
         opt_state, is_leaf=lambda x: isinstance(x, State | PerMatrixState)
     ):
         if isinstance(state, State):
-            stored = {name: flatten(getattr(state, name)).arrays for name in state._fields[1:]}
-            for path in stored["bound"]:
-                row = {name: arrays[path] for name, arrays in stored.items()}
+            for path, row in _rows(state).items():
                 bound = jnp.where(row["bound"] == 0, jnp.inf, row["bound"])
                 if "u" in row and row["u"].ndim == 0:
                     row = {"norm": row["norm"]}

@@ -7,16 +7,10 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optax_mup._engine import state_spec
-from optax_mup._rules.states import (
-    LedgerState,
-    PerMatrixState,
-    RelativeState,
-    State,
-    WhiteningState,
-)
+from optax_mup._rules.states import PerMatrixState, RelativeState, State, WhiteningState
 from optax_mup._trees import path_of
 
-_OURS = State | LedgerState | PerMatrixState | RelativeState | WhiteningState
+_OURS = State | PerMatrixState | RelativeState | WhiteningState
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
@@ -65,7 +59,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
         if isinstance(node, WhiteningState):
             whitener = jax.tree.map_with_path(lambda own, _: placed[own], node.whitener)
             return WhiteningState(replicated, whitener)
-        if isinstance(node, State | LedgerState | RelativeState):
+        if isinstance(node, State | RelativeState):
             return jax.tree.map(lambda _: replicated, node)
         # `optax.tree_map_params` cannot see into `partition`, but a copy's path ends with its own.
         owners = (keys[i:] for i in range(len(keys) + 1) if keys[i:] in arrays)

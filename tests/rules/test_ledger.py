@@ -47,7 +47,7 @@ def history(tx, w, gradient, steps, between=lambda i, w: w):
     for i in range(steps):
         w = between(i, w)
         w, state = step(w, state, gradient(i, w))
-        found.append((ref.norm(w), state[-1].ceiling, state[-1].inner.bound))
+        found.append((ref.norm(w), state[-1].ceiling[0], state[-1].bound[0]))
     return np.array(found, np.float64).T
 
 

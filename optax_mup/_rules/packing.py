@@ -1,0 +1,105 @@
+"""Keeps the small arrays of the recipe's clip end to end, in one array for each quantity.
+
+XLA's time and memory grow as the square of the number of arrays that a program returns, and six
+more for each parameter would treble that number. Checkpoints depend on the order and the shapes.
+"""
+
+import collections
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from optax_mup._engine import Fields, pieces
+from optax_mup._rules.states import LedgerState, Shapes
+from optax_mup._spec import ParamSpec
+from optax_mup._trees import Flat, path_of
+
+QUANTITIES = ("bound", "norm", "u", "v", "ceiling", "fingerprint")
+# The shape of each quantity that a parameter has, by path, in the order of packing.
+Index = dict[str, dict[str, tuple[int, ...]]]
+
+
+def shapes_of(spec: ParamSpec) -> dict[str, tuple[int, ...]]:
+    shapes = dict.fromkeys(("bound", "norm"), spec.norm_shape)
+    if not spec.hidden:
+        return shapes
+    last, stack = pieces.runs(spec)[-1], spec.stack_shape
+    vectors = {"u": (*stack, last.u.stop), "v": (*stack, last.v.stop)}
+    return shapes | vectors | {"ceiling": spec.norm_shape, "fingerprint": stack}
+
+
+def _in_order(index: Index) -> Index:
+    """Paths are read backwards, which makes neighbours of the same matrix in every layer."""
+    paths = sorted(index, key=lambda path: (list(index[path].values()), path.split("/")[::-1]))
+    return {path: index[path] for path in paths}
+
+
+def index_of(specs: Sequence[ParamSpec]) -> Index:
+    return _in_order({spec.path: shapes_of(spec) for spec in specs if spec.bounded})
+
+
+def written(index: Index, tree: Flat) -> Any:
+    """As dict keys, which every checkpoint format can hold, and which `jit` takes to be static."""
+    texts = {path: json.dumps(shapes) for path, shapes in index.items()}
+    return tree.mirror({path: Shapes({text: optax.MaskedNode()}) for path, text in texts.items()})
+
+
+def read(state: LedgerState) -> Index:
+    """In the order of the parameters' tree."""
+    nodes = jax.tree.leaves_with_path(state.shapes, is_leaf=lambda x: isinstance(x, Shapes))
+    return {
+        path_of(keys): {name: tuple(shape) for name, shape in json.loads(text).items()}
+        for keys, node in nodes
+        for text in node.as_json
+    }
+
+
+def misfit(index: Index, wanted: Index) -> str | None:
+    """A path at which `wanted` is not what was packed, singly or as stacks of neighbours."""
+    if missing := wanted.keys() - index.keys():
+        return min(missing)
+    left = list(_in_order(index))[::-1]
+    while left:
+        path, own = left[-1], wanted.get(left[-1], {})
+        stacked = own.get("norm", ())[: 1 if own != index[path] else 0]
+        each = {name: shape[len(stacked) :] for name, shape in own.items()}
+        for _ in range(math.prod(stacked)):
+            if not left or index[left.pop()] != each:
+                return path
+    return None
+
+
+def unpack(state: LedgerState, wanted: Index, names: Sequence[str]) -> dict[str, Fields]:
+    """A path that is `wanted` with a further leading axis gets its next neighbours too."""
+    rows, ends = {path: {} for path in wanted}, collections.Counter()
+    for path, shapes in _in_order(read(state)).items():
+        for name in filter(shapes.__contains__, names):
+            if path in wanted:
+                # A state that `vmap` made has further axes in front.
+                x, shape = getattr(state, name), wanted[path][name]
+                # Outside `jit`, a static slice would be compiled anew for each start.
+                own = lax.dynamic_slice_in_dim(x, ends[name], math.prod(shape), -1)
+                rows[path][name] = own.reshape(*x.shape[:-1], *shape)
+            ends[name] += math.prod(shapes[name])
+    return rows
+
+
+@jax.jit
+def _joined(parts: Sequence[Array], last: Array) -> Array:
+    return jnp.concatenate([*map(jnp.ravel, parts), last])
+
+
+def pack(rows: Mapping[str, Fields], index: Index) -> dict[str, Array]:
+    """The inverse of `unpack`. Each array ends with a 0, since Orbax cannot save an empty one."""
+    parts = {name: [] for name in QUANTITIES}
+    for path in filter(rows.__contains__, _in_order(index)):
+        for name in index[path]:
+            parts[name].append(rows[path][name])
+    types = dict.fromkeys(QUANTITIES, jnp.float32) | {"fingerprint": jnp.uint32}
+    return {name: _joined(own, jnp.zeros(1, types[name])) for name, own in parts.items()}

@@ -1,0 +1,126 @@
+"""Lets the recipe treat many small, alike parameters as one scanned parameter.
+
+Each would otherwise cost some twenty kernels, which take longer to compile and to launch than to
+run. The state keeps its form, so the limits here can change without harm to a checkpoint.
+"""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from optax_mup._engine import unstack
+from optax_mup._rules import packing
+from optax_mup._rules.constraint import LABEL
+from optax_mup._rules.flat import FlatTransformation, Model
+from optax_mup._rules.states import WhiteningState
+from optax_mup._spec import ParamSpec
+from optax_mup._trees import Arrays, flatten
+
+# The paths in each stack, under the first of them, by which the rules know the stack.
+Stacks = dict[str, list[str]]
+
+_FEWEST = 8
+# Stacking copies the weights, the gradients and the state, so it is only for this many entries.
+_LARGEST_LEAF, _LARGEST_STACK = 2**18, 2**26
+# The fields that hold an array like each parameter.
+_MIRRORS = {
+    optax.TraceState: ("trace",),
+    optax.ScaleByAdamState: ("mu", "nu"),
+    WhiteningState: ("whitener",),
+}
+
+
+def stacks_of(model: Model) -> Stacks:
+    """Only neighbours in the clip's packed arrays are stacked, so that a stack is one slice."""
+    specs, stacks = {spec.path: spec for spec in model.specs}, {}
+
+    def kind(path: str) -> Hashable:
+        arrays = (each[path] for each in (model.tree.arrays, model.weights) if path in each)
+        spec = dataclasses.replace(specs[path], path="")
+        return spec, spec.sharding_hint, *map(jax.typeof, arrays)
+
+    for _, same in itertools.groupby(packing.index_of(model.specs), kind):
+        paths = list(same)
+        spec, size = specs[paths[0]], math.prod(specs[paths[0]].shape)
+        small = size <= min(_LARGEST_LEAF, _LARGEST_STACK / len(paths))
+        if len(paths) >= _FEWEST and small and not spec.stack_axes:
+            stacks[spec.path] = paths
+    return stacks
+
+
+def _stacked(arrays: Arrays, stacks: Stacks) -> Arrays:
+    arrays = dict(arrays)
+    for first, paths in stacks.items():
+        if all(path in arrays for path in paths):
+            arrays[first] = jnp.stack([arrays.pop(path) for path in paths])
+    return arrays
+
+
+def _unstacked(arrays: Arrays, stacks: Stacks) -> Arrays:
+    arrays = dict(arrays)
+    for first in filter(arrays.__contains__, stacks):
+        arrays |= zip(stacks[first], unstack(arrays[first]), strict=True)
+    return arrays
+
+
+def as_scanned(model: Model, stacks: Stacks) -> Model:
+    """Its `tree` is left as it was."""
+
+    def scanned(spec: ParamSpec) -> ParamSpec:
+        if spec.path not in stacks:
+            return spec
+        ins, outs = (tuple(axis + 1 for axis in axes) for axes in (spec.in_axes, spec.out_axes))
+        shape = (len(stacks[spec.path]), *spec.shape)
+        return dataclasses.replace(spec, shape=shape, in_axes=ins, out_axes=outs, stack_axes=(0,))
+
+    merged = {path for paths in stacks.values() for path in paths[1:]}
+    specs = tuple(scanned(spec) for spec in model.specs if spec.path not in merged)
+    return model._replace(specs=specs, weights=_stacked(model.weights, stacks))
+
+
+def _map_mirrors(function: Callable[..., Any], *states: Any) -> Any:
+    def mapped(node: Any, *others: Any) -> Any:
+        each = {
+            name: function(*(getattr(own, name) for own in (node, *others)))
+            for name in _MIRRORS.get(type(node), ())
+        }
+        return node._replace(**each) if each else node
+
+    return jax.tree.map(mapped, *states, is_leaf=lambda x: type(x) in _MIRRORS)
+
+
+def with_stacks(rule: FlatTransformation) -> FlatTransformation:
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
+        if not (stacks := stacks_of(model)):
+            return rule.update(updates, state, model)
+        steps = _stacked(updates, stacks)
+
+        def fewer(mirror: Any) -> Arrays:
+            arrays = _stacked(flatten(mirror).arrays, stacks)
+            return {path: arrays.get(path, optax.MaskedNode()) for path in steps}
+
+        def restored(new: Any, old: Any) -> Any:
+            return flatten(old).replace(_unstacked(flatten(new).arrays, stacks))
+
+        scanned = as_scanned(model, stacks)._replace(tree=flatten(steps))
+        steps, new = rule.update(steps, _map_mirrors(fewer, state), scanned)
+        return _unstacked(_labelled(steps, stacks), stacks), _map_mirrors(restored, new, state)
+
+    return FlatTransformation(rule.init, update)
+
+
+def _labelled(steps: Arrays, stacks: Stacks) -> dict[str, Array]:
+    """Tells `check_chain` whose steps the constraint saw in each stack."""
+    return steps | {
+        first: checkpoint_name(steps[first], f"{LABEL}:stack:{json.dumps(paths)}")
+        for first, paths in stacks.items()
+    }
