@@ -81,8 +81,8 @@ def unpack(state: LedgerState, wanted: Index, names: Sequence[str]) -> dict[str,
     for path, shapes in _in_order(read(state)).items():
         for name in filter(shapes.__contains__, names):
             if path in wanted:
-                # A state that `vmap` made has further axes in front.
-                x, shape = getattr(state, name), wanted[path][name]
+                # It may be in a Flax box, and have further axes in front if `vmap` made it.
+                (x,), shape = jax.tree.leaves(getattr(state, name)), wanted[path][name]
                 # Outside `jit`, a static slice would be compiled anew for each start.
                 own = lax.dynamic_slice_in_dim(x, ends[name], math.prod(shape), -1)
                 rows[path][name] = own.reshape(*x.shape[:-1], *shape)
@@ -92,7 +92,8 @@ def unpack(state: LedgerState, wanted: Index, names: Sequence[str]) -> dict[str,
 
 @jax.jit
 def _joined(parts: Sequence[Array], last: Array) -> Array:
-    return jnp.concatenate([*map(jnp.ravel, parts), last])
+    # XLA for a GPU (JAX 0.10) fails to compile this if it fuses in the work that made the parts.
+    return jnp.concatenate(lax.optimization_barrier([*map(jnp.ravel, parts), last]))
 
 
 def pack(rows: Mapping[str, Fields], index: Index) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """States that earlier releases wrote open through `upgrade_state`."""
 
 import pickle
+import re
 
 import chex
 import jax
@@ -31,9 +32,11 @@ def test_a_pickled_state_opens_and_training_goes_on_as_it_would_have(name):
     (params, saved, expected), tx = released(name), cases.PICKLED[name]()
     state = mup.upgrade_state(saved, tx, params)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, jax.eval_shape(tx.init, params))
-    now = {path.replace(".inner.", "."): x for path, x in cases.named(state).items()}
+    now = cases.named(state)
     kept = {path: x for path, x in cases.named(saved).items() if path in now}
-    assert all(".inner_states['" in path for path in cases.named(saved).keys() - kept.keys())
+    moved = r"\.(inner_states|bound|norm|u|v)\['"
+    assert all(re.search(moved, path) for path in cases.named(saved).keys() - kept.keys())
+    chex.assert_trees_all_equal(mup.diagnostics(state), mup.diagnostics(saved))
     assert sum(".trace" in path for path in kept) >= 6
     chex.assert_trees_all_equal({path: now[path] for path in kept}, kept)
     chex.assert_trees_all_equal(mup.upgrade_state(state, tx, params), state)
@@ -140,7 +143,7 @@ def test_a_state_of_another_optimizer_or_model_is_refused_by_name():
     params, saved, _ = released("recipe")
     tx, fewer = cases._recipe(), {path: x for path, x in params.items() if path != "bias"}
     for given, message in [
-        ((released("sso")[1], tx, params), "it has no '6/count'"),
+        ((released("sso")[1], tx, params), "it has no '6/bound/bias'"),
         ((saved, cases.PICKLED["sso"](), params), "it has no '0/inner_states/adam"),
         ((saved, optax.sgd(0.1), params), "no place for its '1/inner_states/adam"),
         ((saved, tx, fewer), "no place for its '.*bias'"),

@@ -103,29 +103,31 @@ def test_half_precision_weights_keep_the_bound_but_for_one_rounding(ns_dtype):
 
 
 @pytest.mark.parametrize(("dtype", "norm"), [("bfloat16", 4e3), ("float32", 4e8)])
-def test_a_cut_too_deep_for_the_weights_digits_is_finished_by_later_steps(dtype, norm):
+def test_a_cut_too_deep_for_the_weights_digits_is_finished_by_later_steps(dtype, norm, ns_dtype):
     w = jnp.asarray(ref.with_spectrum((32, 32), np.linspace(norm, norm / 9, 32)), dtype)
-    norms, _, _ = history(mup.recipe(1000), w, lambda i, _: ref.gaussian(32, 32, seed=i), 4)
+    tx = mup.recipe(1000, ns_dtype=ns_dtype)
+    norms, _, _ = history(tx, w, lambda i, _: ref.gaussian(32, 32, seed=i), 4)
     assert norms[0] < norm / 50
     assert np.all(norms[2:] <= 4.02)
 
 
-def test_half_precision_weights_follow_a_slowly_falling_radius_to_0_at_rate_0():
+def test_half_precision_weights_follow_a_slowly_falling_radius_to_0_at_rate_0(ns_dtype):
     """Each step's cut is smaller than their last digit."""
-    tx = mup.recipe(1, radius=optax.linear_schedule(4.0, 0.0, 1000))
+    tx = mup.recipe(1, radius=optax.linear_schedule(4.0, 0.0, 1000), ns_dtype=ns_dtype)
     w = jnp.asarray(ref.with_spectrum((32, 32), np.linspace(4, 1, 32)), jnp.bfloat16)
     norms, _, bounds = history(tx, w, lambda i, w: w, 1003)
     assert np.all(norms[:1000] <= 1.01 * bounds[:1000])
     assert norms[-1] < 1e-6
 
 
-def test_weights_on_their_bound_are_left_alone_at_rate_0():
-    tx, w = mup.recipe(5, learning_rate=lambda _: 0.0, radius="initial"), jnp.eye(16)
+def test_weights_on_their_bound_are_left_alone_at_rate_0(ns_dtype):
+    tx = mup.recipe(5, learning_rate=lambda _: 0.0, radius="initial", ns_dtype=ns_dtype)
+    w = jnp.eye(16)
     np.testing.assert_array_equal(tx.update(w, tx.init(w), w)[0], 0)
 
 
-def test_the_diagnostics_follow_the_norm_between_measurements():
-    tx, w = mup.recipe(100, learning_rate=0.02, radius=100.0), jnp.zeros((16, 24))
+def test_the_diagnostics_follow_the_norm_between_measurements(ns_dtype):
+    tx, w = mup.recipe(100, learning_rate=0.02, radius=100.0, ns_dtype=ns_dtype), jnp.zeros((16, 24))
     step, state = stepper(tx), tx.init(w)
     for _ in range(40):
         w, state = step(w, state, np.outer(ref.gaussian(16), ref.gaussian(24)))
@@ -134,8 +136,8 @@ def test_the_diagnostics_follow_the_norm_between_measurements():
     assert float(found.u @ w @ found.v) == pytest.approx(float(found.norm), rel=1e-4)
 
 
-def test_a_diverged_run_stays_visible_and_the_bound_returns_with_the_weights():
-    tx, w = mup.recipe(9), jnp.eye(8)
+def test_a_diverged_run_stays_visible_and_the_bound_returns_with_the_weights(ns_dtype):
+    tx, w = mup.recipe(9, ns_dtype=ns_dtype), jnp.eye(8)
     step = stepper(tx)
     lost, state = step(w * jnp.nan, tx.init(w), w)
     assert np.isnan(lost).all()

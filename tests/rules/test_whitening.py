@@ -108,18 +108,19 @@ def test_it_settles_where_its_equation_says(ns_dtype):
     assert q[0] > 0.95 > 0.25 > q[-1]
 
 
-def test_zeros_give_no_step_and_other_roles_pass():
+def test_zeros_give_no_step_and_other_roles_pass(ns_dtype):
     grads = {"kernel": np.zeros((4, 6), np.float32), "bias": ref.gaussian(6)}
-    steps, state = update_once(mup.scale_by_whitened_msign(), grads, grads)
+    steps, state = update_once(mup.scale_by_whitened_msign(ns_dtype=ns_dtype), grads, grads)
     np.testing.assert_array_equal(steps["kernel"], 0)
     np.testing.assert_array_equal(steps["bias"], grads["bias"])
     np.testing.assert_array_equal(state.whitener["kernel"], np.eye(4, 6))
 
 
 @pytest.mark.parametrize("rule", [{"split_out": (12, 4, 4)}, {"split_in": 2}])
-def test_each_piece_is_whitened_as_if_it_stood_alone(rule):
+def test_each_piece_is_whitened_as_if_it_stood_alone(rule, ns_dtype):
     momenta, axis = ref.gaussian(6, 10, 20), 1 if "split_out" in rule else 0
     cuts, share = ([12, 16], 1) if axis else ([5], 2)
-    step, _ = run(momenta, layout={"*": mup.Rule("hidden", **rule)})
-    alone = [run(x, layout={"*": mup.Rule("hidden")})[0] for x in np.split(momenta, cuts, 1 + axis)]
+    step, _ = run(momenta, ns_dtype=ns_dtype, layout={"*": mup.Rule("hidden", **rule)})
+    given = {"ns_dtype": ns_dtype, "layout": {"*": mup.Rule("hidden")}}
+    alone = [run(x, **given)[0] for x in np.split(momenta, cuts, 1 + axis)]
     np.testing.assert_allclose(share * step, np.concatenate(alone, axis), atol=2e-3)
