@@ -46,7 +46,7 @@ class Report:
                 self.troubles.append(f"Past its limit: {result.what}, in {route}")
 
     def time(self, name: str, steps: int) -> None:
-        for timing in speed.timings(name, speed.model(self.width, self.layers, True), steps):
+        for timing in speed.timings([name], speed.model(self.width, self.layers, True), steps):
             self.timings.append(timing)
             print(f"  {timing.name} {1e3 * timing.seconds.mean():.1f} ms")
 

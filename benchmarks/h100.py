@@ -111,7 +111,7 @@ def measured_seconds(tx: optax.GradientTransformation, shapes: Any, repeats: int
     step = traced_step(tx, shapes).lower().compile()
     params = mup.initialize(jax.random.key(0), shapes, radius=1.0, layout=speed.LAYOUT)
     state = jax.jit(tx.init, out_shardings=mup.state_shardings(tx, params))(params)
-    return float(speed.step_seconds(step, state, params, repeats).mean())
+    return float(speed.in_turns([speed.step_seconds(step, state, params)], repeats).mean())
 
 
 def row(tx: optax.GradientTransformation, params: Any) -> dict[str, float]:

@@ -96,13 +96,17 @@ def size(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def step_seconds(step: Any, state: Any, params: Any, steps: int) -> np.ndarray:
-    grads, times = gradients(params), []
-    for _ in range(_UNTIMED + steps):
+def step_seconds(step: Any, state: Any, params: Any) -> Iterator[float]:
+    grads = gradients(params)
+    while True:
         start = time.perf_counter()
         state, params = jax.block_until_ready(step(grads, state, params))
-        times.append(time.perf_counter() - start)
-    return np.array(times[_UNTIMED:])
+        yield time.perf_counter() - start
+
+
+def in_turns(runs: list[Iterator[float]], steps: int) -> np.ndarray:
+    """Each run's times. They take turns at every step, so a busy machine slows them all alike."""
+    return np.array([list(map(next, runs)) for _ in range(_UNTIMED + steps)])[_UNTIMED:].T
 
 
 class Timing(NamedTuple):
@@ -113,16 +117,19 @@ class Timing(NamedTuple):
     seconds: np.ndarray
 
 
-def timings(name: str, shapes: Any, steps: int, cublas: bool = False) -> Iterator[Timing]:
-    tx = optimizers(scanned=isinstance(shapes, dict))[name]
-    state, start = jax.eval_shape(tx.init, shapes), time.perf_counter()
-    lowered = jax.jit(in_place(tx), donate_argnums=(1, 2)).lower(shapes, state, shapes)
-    step = lowered.compile({"xla_gpu_enable_triton_gemm": False} if cublas else None)
-    taken, init = time.perf_counter() - start, jax.jit(tx.init)
-    for suffix, radius in _STARTS.get(name, {"": 2.0}).items():
-        params = first_weights(optax.tree.zeros_like(shapes), radius)
-        seconds = step_seconds(step, init(params), params, steps)
-        yield Timing(name + suffix, taken, size(state) / size(shapes), seconds)
+def timings(names: list[str], shapes: Any, steps: int, cublas: bool = False) -> list[Timing]:
+    made, described, runs = optimizers(scanned=isinstance(shapes, dict)), [], []
+    for name in names:
+        tx = made[name]
+        state, start = jax.eval_shape(tx.init, shapes), time.perf_counter()
+        lowered = jax.jit(in_place(tx), donate_argnums=(1, 2)).lower(shapes, state, shapes)
+        step = lowered.compile({"xla_gpu_enable_triton_gemm": False} if cublas else None)
+        taken, init = time.perf_counter() - start, jax.jit(tx.init)
+        for suffix, radius in _STARTS.get(name, {"": 2.0}).items():
+            params = first_weights(optax.tree.zeros_like(shapes), radius)
+            described.append((name + suffix, taken, size(state) / size(shapes)))
+            runs.append(step_seconds(step, init(params), params))
+    return [Timing(*own, x) for own, x in zip(described, in_turns(runs, steps), strict=True)]
 
 
 def rows(found: list[Timing]) -> list[list[str]]:
@@ -169,7 +176,9 @@ def main() -> None:
     for width, layers, form in itertools.product(given.widths, given.layers, given.forms):
         print(f"\nwidth {width}, {layers} {form} layers")
         shapes = model(width, layers, form == "scanned")
-        found = [x for name in names for x in timings(name, shapes, given.repeats, given.cublas)]
+        # An accelerator is not shared, and may have room for only one optimizer at a time.
+        turns = [names] if jax.default_backend() == "cpu" else [[name] for name in names]
+        found = [x for own in turns for x in timings(own, shapes, given.repeats, given.cublas)]
         print(table(HEADER, rows(found)), flush=True)
 
 

@@ -52,7 +52,20 @@ def _hash(x: Array, axes: tuple[int, ...]) -> Array:
         places = jnp.arange(x.shape[axis], dtype=jnp.uint32).reshape(-1, *[1] * (x.ndim - 1 - axis))
         bits += places * jnp.uint32(pow(0x9E3779B1, i + 1, 2**32))
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-    return jnp.sum(bits ^ (bits >> 13), axes, jnp.uint32)
+    bits ^= bits >> 13
+
+    def whole(bits: Array) -> Array:
+        return jnp.sum(bits, axes, jnp.uint32)
+
+    def in_halves(bits: Array) -> Array:
+        """XLA on a CPU would write all the hashes out first, unless it sums two arrays at once."""
+        halves, zeros = (bits & 0xFFFF, bits >> 16), (jnp.uint32(0),) * 2
+        low, high = lax.reduce(halves, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
+        return low + (high << 16)
+
+    if not jax.typeof(x).sharding.mesh.empty:
+        return whole(bits)
+    return lax.platform_dependent(bits, cpu=in_halves, default=whole)
 
 
 def _fingerprint(spec: ParamSpec, x: Array) -> Array:
