@@ -127,7 +127,10 @@ def test_weights_on_their_bound_are_left_alone_at_rate_0(ns_dtype):
 
 
 def test_the_diagnostics_follow_the_norm_between_measurements(ns_dtype):
-    tx, w = mup.recipe(100, learning_rate=0.02, radius=100.0, ns_dtype=ns_dtype), jnp.zeros((16, 24))
+    tx, w = (
+        mup.recipe(100, learning_rate=0.02, radius=100.0, ns_dtype=ns_dtype),
+        jnp.zeros((16, 24)),
+    )
     step, state = stepper(tx), tx.init(w)
     for _ in range(40):
         w, state = step(w, state, np.outer(ref.gaussian(16), ref.gaussian(24)))
