@@ -1,4 +1,4 @@
-"""Symmetric matrices held as their upper blocks, whose products cost a CPU 5/8 as much."""
+"""Symmetric matrices held as their upper blocks, whose products cost a CPU 3/4 or 5/8 as much."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,13 @@ from optax_mup._linalg import products
 # By block row and block column.
 Upper = dict[tuple[int, int], Array]
 
-# Below this side there is one block, since copying more takes longer than they save.
-BLOCKED_SIDE = 512
-_BLOCKS = 4
+# There are two blocks from this side and four from the next. Sooner, copying them costs too much.
+BLOCKED_SIDE, _FOUR_BLOCKS = 384, 512
 
 
 def split(x: Array) -> list[Array]:
     """The block rows of `x`, or of `xᵀ` if it is tall."""
-    count = _BLOCKS if min(x.shape) >= BLOCKED_SIDE else 1
+    count = 4 if min(x.shape) >= _FOUR_BLOCKS else 2 if min(x.shape) >= BLOCKED_SIDE else 1
     if x.shape[0] <= x.shape[1]:
         return jnp.array_split(x, count)
     # Transposed after the cut, each block folds into its product.

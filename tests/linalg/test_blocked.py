@@ -5,12 +5,12 @@ import optax
 import pytest
 
 import optax_mup as mup
-from optax_mup._linalg.symmetric import BLOCKED_SIDE
+from optax_mup._linalg.symmetric import _FOUR_BLOCKS, BLOCKED_SIDE
 from tests import references as ref
 from tests.helpers import step_each
 
-ODD = BLOCKED_SIDE + 3
-SHAPES = [(ODD, ODD), (BLOCKED_SIDE, 2 * ODD), (2 * ODD, ODD)]
+ODD = _FOUR_BLOCKS + 3
+SHAPES = [(ODD, ODD), (_FOUR_BLOCKS, 2 * ODD), (BLOCKED_SIDE + 1,) * 2, (2 * ODD, ODD)]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
