@@ -4,6 +4,7 @@ It runs unchanged on CPU, GPU and TPU, on the first device. `--help` lists the o
 """
 
 import argparse
+import functools
 import itertools
 import re
 import time
@@ -125,11 +126,12 @@ def timings(names: list[str], shapes: Any, steps: int, cublas: bool = False) -> 
         lowered = jax.jit(in_place(tx), donate_argnums=(1, 2)).lower(shapes, state, shapes)
         step = lowered.compile({"xla_gpu_enable_triton_gemm": False} if cublas else None)
         taken, init = time.perf_counter() - start, jax.jit(tx.init)
+        share = size(state) / size(shapes)
         for suffix, radius in _STARTS.get(name, {"": 2.0}).items():
             params = first_weights(optax.tree.zeros_like(shapes), radius)
-            described.append((name + suffix, taken, size(state) / size(shapes)))
+            described.append(functools.partial(Timing, name + suffix, taken, share))
             runs.append(step_seconds(step, init(params), params))
-    return [Timing(*own, x) for own, x in zip(described, in_turns(runs, steps), strict=True)]
+    return [timing(x) for timing, x in zip(described, in_turns(runs, steps), strict=True)]
 
 
 def rows(found: list[Timing]) -> list[list[str]]:

@@ -11,4 +11,4 @@ from optax_mup._engine.pieces import (
     step_lengths,
 )
 from optax_mup._engine.run import run_jobs
-from optax_mup._engine.sharding import state_spec
+from optax_mup._engine.sharding import kept_in_place, state_spec

@@ -50,6 +50,14 @@ def sharded_like(x: Array, model: Array) -> Array:
     return jnp.where(never, model.astype(x.dtype), x)
 
 
+def kept_in_place(new: dict[str, Array], old: dict[str, Array]) -> dict[str, Array]:
+    """A state's arrays, each sharded as before. A stack may mix leaves that are not alike."""
+    mesh = mesh_of(old.values())
+    if devices(mesh) == 1 or not mesh.auto_axes:
+        return new
+    return {path: sharded_like(x, old[path]) for path, x in new.items()}
+
+
 def spread(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> list[tuple[str, ...] | None]:
     """Each mesh axis on the last array axis that it divides, if any."""
     left, names = list(shape), [[] for _ in shape]

@@ -49,6 +49,16 @@ def _misfit(what: str) -> ValueError:
     )
 
 
+def _packed_shapes(state: Any) -> set[str]:
+    """The names that say how arrays are packed. They end in empty nodes, and not in arrays."""
+
+    def is_empty(node: Any) -> bool:
+        return node is None or (isinstance(node, tuple | list | dict) and not node)
+
+    names = (path_of(keys) for keys, _ in jax.tree.leaves_with_path(state, is_leaf=is_empty))
+    return {name for name in names if "/as_json/" in name}
+
+
 class _Saved:
     """Hands out each array once, so that any that is left over shows."""
 
@@ -116,6 +126,10 @@ def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> 
     stored, found = _Saved(saved), {}
     added = {at: _name(at, _ADDED[type(node)]) for at, node in _changed(shapes).items()}
     outdated = [prefix for prefix, name in added.items() if name not in stored.arrays]
+
+    # A file of arrays alone does not have them.
+    if (packed := _packed_shapes(saved)) and (unlike := packed ^ _packed_shapes(shapes)):
+        raise _misfit(f"its layout differs at {min(unlike).partition('/as_json/')[0]!r}")
 
     def parts(state: Any) -> dict[str, Any]:
         return {prefix: node for prefix, node in _changed(state).items() if prefix in outdated}

@@ -26,7 +26,7 @@ Index = dict[str, dict[str, tuple[int, ...]]]
 
 
 def shapes_of(spec: ParamSpec) -> dict[str, tuple[int, ...]]:
-    shapes = dict.fromkeys(("bound", "norm"), spec.norm_shape)
+    shapes = {"bound": spec.norm_shape, "norm": spec.norm_shape}
     if not spec.hidden:
         return shapes
     last, stack = pieces.runs(spec)[-1], spec.stack_shape

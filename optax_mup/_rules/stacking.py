@@ -17,7 +17,7 @@ import optax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from optax_mup._engine import unstack
+from optax_mup._engine import kept_in_place, unstack
 from optax_mup._rules import packing
 from optax_mup._rules.constraint import LABEL
 from optax_mup._rules.flat import FlatTransformation, Model
@@ -109,7 +109,9 @@ def with_stacks(rule: FlatTransformation) -> FlatTransformation:
             return {path: arrays.get(path, optax.MaskedNode()) for path in steps}
 
         def restored(new: Any, old: Any) -> Any:
-            return flatten(old).replace(_unstacked(flatten(new).arrays, stacks))
+            flat, arrays = flatten(old), _unstacked(flatten(new).arrays, stacks)
+            moved = {p: arrays[p] for p in itertools.chain(*stacks.values()) if p in arrays}
+            return flat.replace(arrays | kept_in_place(moved, flat.arrays))
 
         scanned = as_scanned(model, stacks)._replace(tree=flatten(steps))
         steps, new = rule.update(steps, _map_mirrors(fewer, state), scanned)

@@ -8,6 +8,7 @@ matrices, and a scalar 0 for other roles.
 
 from typing import Any, NamedTuple
 
+import optax
 from jax import Array
 
 from optax_mup._spec import ParamSpec
@@ -66,10 +67,17 @@ class WhiteningState(NamedTuple):
     whitener: Any
 
 
-class Shapes(NamedTuple):
-    """Those of one parameter's arrays in a `LedgerState`, as the only key of a dict."""
-
+class _AsJson(NamedTuple):
     as_json: dict[str, Any]
+
+
+class Shapes(_AsJson, optax.MaskedNode):  # pyright: ignore[reportGeneralTypeIssues]
+    """Those of one parameter's arrays in a `LedgerState`, as the only key of a dict.
+
+    It holds no array, so whoever maps over a state can pass it by as any other `MaskedNode`.
+    """
+
+    __slots__ = ()
 
 
 class LedgerState(NamedTuple):

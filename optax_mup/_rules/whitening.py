@@ -17,7 +17,16 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine import WHITENER, Fields, Job, MatrixRule, piece_index, run_jobs, step_lengths
+from optax_mup._engine import (
+    WHITENER,
+    Fields,
+    Job,
+    MatrixRule,
+    kept_in_place,
+    piece_index,
+    run_jobs,
+    step_lengths,
+)
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.whiten import LONGEST_STEP, block_side, whitened_sign
 from optax_mup._rules.constraint import no_entry
@@ -142,7 +151,8 @@ def whiten(ns_steps: int | None, ns_dtype: DTypeLike | None) -> FlatTransformati
             jobs.append(Job(rule, spec, fields, step_factors(spec)))
         found = run_jobs(jobs, storage, refresh=state.count % _REFRESH_PERIOD == 0)
         new = {path: own["update"].astype(updates[path].dtype) for path, own in found.items()}
-        whiteners = stored.replace({path: own[WHITENER] for path, own in found.items()})
+        whiteners = {path: own[WHITENER] for path, own in found.items()}
+        whiteners = stored.replace(kept_in_place(whiteners, stored.arrays))
         state = WhiteningState(optax.safe_increment(state.count), whiteners)
         return zero_frozen(updates, model) | new, state
 

@@ -18,20 +18,21 @@ SHAPES = {"up/kernel": (8, 12), "qkv/kernel": (8, 24), "norm/scale": (8,)}
 LAYOUT = {"*qkv/kernel": mup.Rule(split_out=3), "layer_10/up/kernel": mup.Rule(frozen=True)}
 
 
-def tree(layers=11, seed=0):
+def tree(layers=11):
     """Each layer has a size of its own, so that no two can be mixed up unseen."""
     own = {
-        f"layer_{i}/{name}": ref.gaussian(*shape, seed=100 * seed + i) * (i + 1) / 40
+        f"layer_{i}/{name}": ref.gaussian(*shape, seed=i) * (i + 1) / 40
         for i in range(layers)
         for name, shape in SHAPES.items()
     }
-    return own | {"odd/kernel": ref.gaussian(8, 12, seed=seed) / 9}
+    return own | {"odd/kernel": ref.gaussian(8, 12) / 9}
 
 
 def trained(tx, params, state=None, steps=4):
     step, state = stepper(tx), tx.init(params) if state is None else state
+    start = params
     for i in range(steps):
-        grads = jax.tree.map(lambda w, g: 0 * w + g, params, tree(seed=i + 1))
+        grads = jax.tree.map(lambda w, i=i: jnp.sin(99 * (i + 1) * w), start)
         params, state = step(params, state, grads)
     return params, state
 
@@ -78,14 +79,19 @@ def test_two_layers_that_change_places_are_noticed():
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_stacked_parameters_and_their_states_stay_sharded(kind):
-    mesh, tx = jax.make_mesh((4,), ("fsdp",), (kind,)), mup.recipe(9, radius=1.0, layout=LAYOUT)
-    placed = jax.device_put(tree(), jax.NamedSharding(mesh, jax.P("fsdp")))
+@pytest.mark.parametrize("layers", [3, 11])
+def test_states_stay_sharded_where_leaves_that_look_alike_are_not(layers, kind):
+    mesh, params = jax.make_mesh((4,), ("fsdp",), (kind,)), tree(layers)
+    tx = mup.recipe(9, radius=1.0, layout={"*qkv/kernel": mup.Rule(split_out=3)})
+    specs = dict.fromkeys(params, jax.P("fsdp")) | {"layer_1/up/kernel": jax.P(None, "fsdp")}
+    placed = {p: jax.device_put(x, jax.NamedSharding(mesh, specs[p])) for p, x in params.items()}
     wanted = mup.state_shardings(tx, placed)
-    params, state = trained(tx, placed, jax.jit(tx.init, out_shardings=wanted)(placed), steps=2)
+    moved, state = trained(tx, placed, jax.jit(tx.init, out_shardings=wanted)(placed), steps=2)
     for x, like in zip(*map(jax.tree.leaves, (state, wanted)), strict=True):
         assert x.sharding.is_equivalent_to(like, x.ndim)
-    chex.assert_trees_all_close(jax.device_get(params), trained(tx, tree(), steps=2)[0], atol=1e-5)
+    for path, x in moved.items():
+        assert x.sharding.is_equivalent_to(placed[path].sharding, x.ndim)
+    chex.assert_trees_all_close(jax.device_get(moved), trained(tx, params, steps=2)[0], atol=1e-5)
 
 
 def test_an_nnx_model_with_many_layers_learns():
@@ -123,6 +129,29 @@ def test_the_state_of_another_layout_is_refused(rule):
     for made, used in ((tx, other), (other, tx)):
         with pytest.raises(ValueError, match="with the same layout"):
             jax.eval_shape(used.update, params, jax.eval_shape(made.init, params), params)
+
+
+def test_a_saved_state_with_as_many_bounds_for_other_parameters_is_refused():
+    params = {f"{name}/kernel": jnp.eye(4) for name in "abc"}
+    made, used = (mup.recipe(9, layout={f"{n}/*": mup.Rule(constrained=False)}) for n in "ac")
+    state = made.init(params)
+    for saved in (state, serialization.msgpack_restore(serialization.to_bytes(state))):
+        with pytest.raises(ValueError, match="layout differs at '6/shapes/a/kernel'"):
+            mup.upgrade_state(saved, used, params)
+
+
+def test_optax_maps_over_the_state_beside_a_tree_like_the_params():
+    def is_masked(x):
+        return isinstance(x, optax.MaskedNode)
+
+    def halved(x, factor):
+        return x if is_masked(x) else factor * x
+
+    params, tx = tree(1), mup.recipe(9)
+    state, factors = tx.init(params), dict.fromkeys(params, 0.5)
+    mapped = optax.tree_map_params(tx, halved, state, factors, is_leaf=is_masked)
+    chex.assert_trees_all_equal(mapped[-1], state[-1])
+    assert mapped[2].whitener["odd/kernel"][0, 0] == 0.5
 
 
 def test_checkpoints_keep_the_order_of_the_packed_arrays(tmp_path):
