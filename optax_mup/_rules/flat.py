@@ -5,7 +5,8 @@ once for all of them.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ class Model(NamedTuple):
     weights: Arrays
     # Any further keyword arguments of `update`.
     extra: dict[str, Any]
+    # Parameters that are stepped as one, on a new first axis, under the path of the first.
+    stacks: Mapping[str, Sequence[str]] = MappingProxyType({})
 
     def weight(self, path: str, user: str) -> Array:
         if not self.weights:

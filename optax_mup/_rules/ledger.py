@@ -23,7 +23,7 @@ from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.seldom import repeat_while
 from optax_mup._rules import norms, packing
-from optax_mup._rules.constraint import constraint, no_entry, radius_bound
+from optax_mup._rules.constraint import constraint, radius_bound
 from optax_mup._rules.first_step import warn_if_far
 from optax_mup._rules.flat import FlatTransformation, Model, at, none
 from optax_mup._rules.post_clip import NAME, clip_blocks
@@ -68,9 +68,9 @@ def _hash(x: Array, axes: tuple[int, ...]) -> Array:
     return lax.platform_dependent(bits, cpu=in_halves, default=whole)
 
 
-def _fingerprint(spec: ParamSpec, x: Array) -> Array:
-    """For each slice, a sum of hashes of its entries' bits and places, in whatever order."""
-    return _hash(x, spec.in_axes + spec.out_axes)
+def _fingerprint(model: Model, path: str, x: Array) -> Array:
+    """For each parameter, a sum of hashes of its entries' bits and places, in whatever order."""
+    return _hash(x, tuple(range(path in model.stacks, x.ndim)))
 
 
 def _lower(route: Route, weight: Array, update: Array, ceiling: Array, target: Array) -> Fields:
@@ -94,10 +94,7 @@ def _rounding(spec: ParamSpec, dtype: Any) -> float:
 
 
 def _unpacked(state: LedgerState, index: packing.Index, model: Model) -> dict[str, Fields]:
-    wanted = {spec.path: packing.shapes_of(spec) for spec in model.specs if spec.bounded}
-    if (path := packing.misfit(index, wanted)) is not None:
-        raise no_entry(NAME, path)
-    rows = packing.unpack(state, wanted, packing.QUANTITIES)
+    rows = packing.unpack(state, packing.wanted_by(model, index, NAME), packing.QUANTITIES)
     for path, row in rows.items():
         # One float64 parameter widens the packed arrays for all.
         dtype = working_dtype(model.weight(path, NAME).dtype)
@@ -129,7 +126,7 @@ def ledger_clip(
             row["bound"] = jnp.broadcast_to(numbers(spec, row, count)["bound"], spec.norm_shape)
             if spec.hidden:
                 row["ceiling"] = row["norm"]
-                row["fingerprint"] = _fingerprint(spec, scanned.weights[spec.path])
+                row["fingerprint"] = _fingerprint(scanned, spec.path, scanned.weights[spec.path])
         arrays = packing.pack(rows, index)
         state = LedgerState(count, **arrays, shapes=packing.written(index, model.tree))
         each = packing.unpack(state, index, ("norm", "bound"))
@@ -150,7 +147,7 @@ def ledger_clip(
             rounding = _rounding(spec, weights[path].dtype) * (known + step)
             rise = (step + jnp.where(step > 0, rounding, 0)).astype(known.dtype)
             # Of weights that something else has changed, nothing is known.
-            same = _fingerprint(spec, weights[path]) == row["fingerprint"]
+            same = _fingerprint(model, path, weights[path]) == row["fingerprint"]
             same = jnp.expand_dims(same, range(same.ndim, known.ndim))
             raised[path] = jnp.where(same, known + rise, jnp.inf)
             targets[path] = bound - jnp.fmin(_ROOM_STEPS * step, _MOST_ROOM * bound)
@@ -189,7 +186,7 @@ def ledger_clip(
             rounded = raised[path] * (1 + _rounding(spec, weight.dtype))
             rows[path]["ceiling"] = jnp.where(rounds > 0, rounded, raised[path])
             spoilt = (rounds > 1).astype(jnp.uint32)
-            rows[path]["fingerprint"] = _fingerprint(spec, weight + steps[path]) + spoilt
+            rows[path]["fingerprint"] = _fingerprint(model, path, weight + steps[path]) + spoilt
         return updates, state._replace(count=inner.count, **packing.pack(rows, index))
 
     return FlatTransformation(init, update)

@@ -16,6 +16,8 @@ import optax
 from jax import Array, lax
 
 from optax_mup._engine import Fields, pieces
+from optax_mup._rules.constraint import no_entry
+from optax_mup._rules.flat import Model
 from optax_mup._rules.states import LedgerState, Shapes
 from optax_mup._spec import ParamSpec
 from optax_mup._trees import Flat, path_of
@@ -31,7 +33,7 @@ def shapes_of(spec: ParamSpec) -> dict[str, tuple[int, ...]]:
         return shapes
     last, stack = pieces.runs(spec)[-1], spec.stack_shape
     vectors = {"u": (*stack, last.u.stop), "v": (*stack, last.v.stop)}
-    return shapes | vectors | {"ceiling": spec.norm_shape, "fingerprint": stack}
+    return shapes | vectors | {"ceiling": spec.norm_shape, "fingerprint": ()}
 
 
 def _in_order(index: Index) -> Index:
@@ -60,19 +62,17 @@ def read(state: LedgerState) -> Index:
     }
 
 
-def misfit(index: Index, wanted: Index) -> str | None:
-    """A path at which `wanted` is not what was packed, singly or as stacks of neighbours."""
-    if missing := wanted.keys() - index.keys():
-        return min(missing)
-    left = list(_in_order(index))[::-1]
-    while left:
-        path, own = left[-1], wanted.get(left[-1], {})
-        stacked = own.get("norm", ())[: 1 if own != index[path] else 0]
-        each = {name: shape[len(stacked) :] for name, shape in own.items()}
-        for _ in range(math.prod(stacked)):
-            if not left or index[left.pop()] != each:
-                return path
-    return None
+def wanted_by(model: Model, index: Index, user: str) -> Index:
+    """The shapes for the model's specs, once it is sure that `index` was made for them."""
+    wanted = {spec.path: shapes_of(spec) for spec in model.specs if spec.bounded}
+    singly = dict(wanted)
+    for first, paths in model.stacks.items():
+        singly |= {path: {name: x[1:] for name, x in wanted[first].items()} for path in paths}
+        if "fingerprint" in wanted[first]:
+            wanted[first]["fingerprint"] = (len(paths),)
+    if unlike := [path for path in singly | index if singly.get(path) != index.get(path)]:
+        raise no_entry(user, unlike[0])
+    return wanted
 
 
 def unpack(state: LedgerState, wanted: Index, names: Sequence[str]) -> dict[str, Fields]:

@@ -25,7 +25,7 @@ from optax_mup._rules.states import WhiteningState
 from optax_mup._spec import ParamSpec
 from optax_mup._trees import Arrays, flatten
 
-# The paths in each stack, under the first of them, by which the rules know the stack.
+# As in `Model.stacks`.
 Stacks = dict[str, list[str]]
 
 _FEWEST = 8
@@ -84,7 +84,7 @@ def as_scanned(model: Model, stacks: Stacks) -> Model:
 
     merged = {path for paths in stacks.values() for path in paths[1:]}
     specs = tuple(scanned(spec) for spec in model.specs if spec.path not in merged)
-    return model._replace(specs=specs, weights=_stacked(model.weights, stacks))
+    return model._replace(specs=specs, weights=_stacked(model.weights, stacks), stacks=stacks)
 
 
 def _map_mirrors(function: Callable[..., Any], *states: Any) -> Any:
