@@ -44,7 +44,7 @@ def test_a_run_of_the_recipes_format_1_is_upgraded_when_it_resumes(mesh, capsys)
     after = metrics("old")
     assert after[: len(before)] == before
     assert after[-1]["loss"] < before[-1]["loss"]
-    assert saved("old")["opt_state"]["6/inner/count"] == 20
+    assert saved("old")["opt_state"]["6/count"] == 20
 
 
 def test_a_run_that_began_under_another_default_rule_resumes_with_its_own_file(capsys):
