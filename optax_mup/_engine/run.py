@@ -38,7 +38,7 @@ def _batch_key(spec: ParamSpec) -> ParamSpec:
 
 def _kind(job: Job, mesh: AbstractMesh) -> Hashable:
     """What the jobs of one stack share."""
-    hidden_specs = sharding.devices(mesh) > 1 and mesh.auto_axes
+    hidden_specs = sharding.hides_specs(mesh)
     family = job.spec.sharding_hint.family if hidden_specs else ""
     matrix, key = jax.typeof(model_matrix(job.fields)), _batch_key(job.spec)
     return job.rule, key, tuple(job.fields), matrix.dtype, matrix.sharding.spec, family

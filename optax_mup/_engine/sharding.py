@@ -42,6 +42,11 @@ def pin(x: Array, mesh: AbstractMesh, *spec: Any) -> Array:
     return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
+def hides_specs(mesh: AbstractMesh) -> bool:
+    """Whether the compiler chooses shardings, which then cannot be read while tracing."""
+    return devices(mesh) > 1 and bool(mesh.auto_axes)
+
+
 def sharded_like(x: Array, model: Array) -> Array:
     """`x`, which the compiler will shard as it does `model`, whose spec Auto axes hide."""
     # The operands of a selection are sharded alike, and the barrier keeps it from being folded.
@@ -52,8 +57,7 @@ def sharded_like(x: Array, model: Array) -> Array:
 
 def kept_in_place(new: dict[str, Array], old: dict[str, Array]) -> dict[str, Array]:
     """A state's arrays, each sharded as before. A stack may mix leaves that are not alike."""
-    mesh = mesh_of(old.values())
-    if devices(mesh) == 1 or not mesh.auto_axes:
+    if not hides_specs(mesh_of(old.values())):
         return new
     return {path: sharded_like(x, old[path]) for path, x in new.items()}
 

@@ -73,7 +73,7 @@ def whitener(spec: ParamSpec, old: Sequence[Array | None], fresh: Array) -> Arra
 def ledger(fresh: LedgerState, take: Callable[[str, str, tuple[int, ...]], Any]) -> LedgerState:
     """`take` gives a saved array by field, path and shape. The ceilings stay the `fresh` ones."""
     index, mapped, names = packing.read(fresh), fresh.count.shape, SpectralState._fields[1:]
-    rows = packing.unpack(fresh, index, packing.QUANTITIES)
+    rows = packing.unpack(fresh)
     for path, shapes in index.items():
         for name in names:
             old = take(name, path, (*mapped, *shapes.get(name, ())))

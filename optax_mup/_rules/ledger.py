@@ -94,7 +94,7 @@ def _rounding(spec: ParamSpec, dtype: Any) -> float:
 
 
 def _unpacked(state: LedgerState, index: packing.Index, model: Model) -> dict[str, Fields]:
-    rows = packing.unpack(state, packing.wanted_by(model, index, NAME), packing.QUANTITIES)
+    rows = packing.unpack(state, wanted=packing.wanted_by(model, index, NAME))
     for path, row in rows.items():
         # One float64 parameter widens the packed arrays for all.
         dtype = working_dtype(model.weight(path, NAME).dtype)
@@ -129,7 +129,7 @@ def ledger_clip(
                 row["fingerprint"] = _fingerprint(scanned, spec.path, scanned.weights[spec.path])
         arrays = packing.pack(rows, index)
         state = LedgerState(count, **arrays, shapes=packing.written(index, model.tree))
-        each = packing.unpack(state, index, ("norm", "bound"))
+        each = packing.unpack(state, ("norm", "bound"))
         warn_if_far(NAME, [spec for spec in model.specs if spec.bounded], each, none, False)
         return state
 

@@ -75,10 +75,14 @@ def wanted_by(model: Model, index: Index, user: str) -> Index:
     return wanted
 
 
-def unpack(state: LedgerState, wanted: Index, names: Sequence[str]) -> dict[str, Fields]:
-    """A path that is `wanted` with a further leading axis gets its next neighbours too."""
+def unpack(
+    state: LedgerState, names: Sequence[str] = QUANTITIES, wanted: Index | None = None
+) -> dict[str, Fields]:
+    """Every path, or those `wanted`. One with a further leading axis gets its neighbours too."""
+    index = read(state)
+    wanted = index if wanted is None else wanted
     rows, ends = {path: {} for path in wanted}, collections.Counter()
-    for path, shapes in _in_order(read(state)).items():
+    for path, shapes in _in_order(index).items():
         for name in filter(shapes.__contains__, names):
             if path in wanted:
                 # It may be in a Flax box, and have further axes in front if `vmap` made it.

@@ -36,7 +36,7 @@ class Diagnostics(NamedTuple):
 
 def _rows(state: State) -> dict[str, dict[str, Array]]:
     if isinstance(state, LedgerState):
-        return packing.unpack(state, packing.read(state), Diagnostics._fields)
+        return packing.unpack(state, Diagnostics._fields)
     stored = {name: flatten(getattr(state, name)).arrays for name in state._fields[1:]}
     return {path: {name: own[path] for name, own in stored.items()} for path in stored["bound"]}
 

@@ -51,8 +51,9 @@ def test_a_stack_steps_as_its_parameters_would_alone(radius, ns_dtype, monkeypat
     error = float(jnp.finfo(ns_dtype).eps) if ns_dtype else 1e-5
     chex.assert_trees_all_close(params, alone, atol=error)
     chex.assert_trees_all_close(state[1], own[1], atol=1e-6)
+    expected = mup.diagnostics(own)
     for path, found in mup.diagnostics(state).items():
-        np.testing.assert_allclose(found.bound, mup.diagnostics(own)[path].bound, rtol=1e-5)
+        np.testing.assert_allclose(found.bound, expected[path].bound, rtol=1e-5)
         if "up" in path:
             assert ref.norm(params[path]) <= 1.001 * found.bound
             np.testing.assert_allclose(found.u @ params[path] @ found.v, found.norm, rtol=1e-4)
