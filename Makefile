@@ -5,7 +5,7 @@ PLATFORM ?= cuda
 EXTRA ?= cuda12
 ACCURACY = tests/linalg tests/rules
 
-.PHONY: train test notebooks lint api models h100 h100-trainer emulated card gpu measure
+.PHONY: train test notebooks lint api models h100 h100-trainer t4 emulated card gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
@@ -46,7 +46,7 @@ $(VENV)/gpu-compiler: $(VENV)/has-dev
 	touch $@
 
 # In an environment of its own, since JAX warns at every start of a GPU plugin with no card.
-h100 h100-trainer:
+h100 h100-trainer t4:
 	$(MAKE) --silent .venv-h100/gpu-compiler VENV=.venv-h100
 	JAX_PLATFORMS=cpu .venv-h100/bin/python benchmarks/$(@:h100-%=%).py $(ARGS)
 

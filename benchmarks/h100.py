@@ -5,6 +5,7 @@ how it is made. Where JAX has a GPU or a TPU, the step is also run there and tim
 """
 
 import argparse
+import functools
 import itertools
 import sys
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import flops
 import hlo
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import speed
@@ -45,11 +47,6 @@ DEVICE = {
     "compile_time_toolkit_version": '"12.8.0"',
     "dnn_version": '"9.10.0"',
 }
-_TARGET = f"""
-    platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
-    dnn_version_info {{ major: 9 minor: 10 }}
-    gpu_device_info {{ {" ".join(f"{key}: {value}" for key, value in DEVICE.items())} }}
-"""
 CARDS_IN_A_NODE = 8
 # How often a step takes each piece of work that it may skip. docs/speed.md has the runs that give
 # the mean share of steps at which the recipe measures its weights.
@@ -60,13 +57,18 @@ TURNS = {
 }
 
 
-def cards(count: int) -> list[Any]:
+def cards(
+    count: int, name: str = "NVIDIA H100 80GB HBM3", device: dict[str, Any] = DEVICE
+) -> list[Any]:
+    target = f"""
+        platform_name: "CUDA" device_description_str: "{name}"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{ {" ".join(f"{key}: {value}" for key, value in device.items())} }}
+    """
     nodes = max(count // CARDS_IN_A_NODE, 1)
     layout = f"1x{nodes}x{count // nodes}"
     try:
-        found = topologies.get_topology_desc(
-            platform="cuda", target_config=_TARGET, topology=layout
-        )
+        found = topologies.get_topology_desc(platform="cuda", target_config=target, topology=layout)
     except (NotImplementedError, RuntimeError) as error:
         sys.exit(f"XLA's GPU compiler is not available: {error}\n`make h100` installs it.")
     return found.devices
@@ -101,10 +103,25 @@ def traced_step(tx: optax.GradientTransformation, params: Any) -> Any:
 
 
 def temporary_bytes(tx: optax.GradientTransformation, params: Any) -> int:
-    """Of an update that overwrites its gradients, as it does inside a training step."""
-    update = jax.jit(tx.update, donate_argnums=(0, 1))
-    compiled: Any = update.lower(params, state_like(tx, params), params).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+    """What a whole training step needs beside its gradients, on a batch too small to count."""
+
+    def layer(x: jax.Array, weights: Any) -> tuple[jax.Array, None]:
+        return functools.reduce(lambda x, name: jnp.tanh(x @ weights[name]), speed.SHAPES, x), None
+
+    def loss(params: Any, x: jax.Array) -> jax.Array:
+        if isinstance(params, dict):
+            return jax.lax.scan(layer, x, params)[0].sum()
+        return functools.reduce(lambda x, weights: layer(x, weights)[0], params, x).sum()
+
+    def step(state: Any, params: Any, x: jax.Array) -> tuple[Any, Any]:
+        return speed.in_place(tx)(jax.grad(loss)(params, x), state, params)
+
+    leaves, kept = jax.tree.leaves(params), (state_like(tx, params), params)
+    batch = jax.ShapeDtypeStruct((8, min(leaves[0].shape[-2:])), jnp.float32)
+    out = jax.tree.map(lambda x: x.sharding, kept)
+    lowered: Any = jax.jit(step, out_shardings=out, donate_argnums=(0, 1)).lower(*kept, batch)
+    gradients = speed.size(params) // leaves[0].sharding.mesh.shape["fsdp"]
+    return lowered.compile().memory_analysis().temp_size_in_bytes - gradients
 
 
 def measured_seconds(tx: optax.GradientTransformation, shapes: Any, repeats: int) -> float:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-Radius: TypeAlias = ArrayLike | Callable[[Any], Any] | Literal["initial"]
+Radius: TypeAlias = ArrayLike | Callable[[Any], Any] | Literal["initial"] | None
 
 
 def is_traced(value: Any) -> bool:
@@ -56,9 +56,9 @@ def fraction(name: str, value: Any, scheduled: bool = False) -> None:
 
 
 def radius(value: Any) -> None:
-    if not isinstance(value, str):
+    if not isinstance(value, str | None):
         positive("radius", _first(value))
-    elif value != "initial":
+    elif value not in (None, "initial"):
         raise ValueError(f'`radius` must be a positive number or "initial", got {value!r}.')
 
 

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 from typing import Any, Literal, get_args
 
+import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_mup import _checks
@@ -29,11 +31,12 @@ from optax_mup._rules.post_clip import clip_at, post_clip
 from optax_mup._rules.pre_decay import check_decay, pre_decay
 from optax_mup._rules.relative import room_to_grow, scale_by_first_norm
 from optax_mup._rules.renormalize import rescale
+from optax_mup._rules.rounding import is_half
 from optax_mup._rules.shrinking import Shrinking
 from optax_mup._rules.sphere import sphere
 from optax_mup._rules.steepest import scale_to_units
 from optax_mup._rules.weight_decay import add_weight_decay
-from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 Others = Literal["adam", "steepest"]
 Constraint = Literal["post_clip", "pre_decay"]
@@ -46,7 +49,24 @@ _ADAM_EPS = 1e-12
 def _as_decay(radius: Any) -> Any:
     if callable(radius):
         return lambda count: 1 / at(radius, count)
-    return radius if isinstance(radius, str) else 1 / radius
+    return radius if isinstance(radius, str | None) else 1 / radius
+
+
+def _was_narrowed(number: Any) -> bool:
+    return isinstance(number, Array) and is_half(number)
+
+
+def _adam(b1: Any, b2: Any, eps: Any, mu_dtype: Any) -> optax.GradientTransformation:
+    """`inject_hyperparams` casts numbers to the params' type, where 0.999 may be 1 and `eps` 0."""
+
+    def below_1(beta: Any) -> Any:
+        if not _was_narrowed(beta):
+            return beta
+        return jnp.minimum(beta.astype(jnp.float32), 1 - float(jnp.finfo(beta.dtype).eps) / 8)
+
+    if _was_narrowed(eps):
+        eps = jnp.where(eps == 0, _ADAM_EPS, eps.astype(jnp.float32))
+    return optax.scale_by_adam(below_1(b1), below_1(b2), eps, mu_dtype=mu_dtype)
 
 
 def descend(
@@ -66,10 +86,17 @@ def averages(given: dict[str, Any], uses_adam: Selector) -> FlatTransformation:
     for name in ("adam_b1", "adam_b2"):
         _checks.fraction(name, given[name])
     dtype, betas = given["mu_dtype"], (given["adam_b1"], given["adam_b2"])
+
+    def momentum(count: Any, sound: Any) -> optax.GradientTransformation:
+        decay = at(given["momentum"], count)
+        # A step that is skipped has a gradient of zeros, so with no decay it changes nothing.
+        decay = decay if sound is True else jnp.where(sound, decay, 1.0)
+        return optax.trace(decay, given["nesterov"], dtype)
+
     return average(
         uses_adam,
-        momentum=lambda count: optax.trace(at(given["momentum"], count), given["nesterov"], dtype),
-        adam=lambda _: optax.scale_by_adam(*betas, _ADAM_EPS, mu_dtype=dtype),
+        momentum=momentum,
+        adam=lambda *_: _adam(*betas, _ADAM_EPS, dtype),
     )
 
 
@@ -90,7 +117,7 @@ def muon(
     learning_rate: optax.ScalarOrSchedule,
     *,
     constraint: Constraint | None = None,
-    radius: Radius | None = None,
+    radius: Radius = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
     momentum: optax.ScalarOrSchedule = 0.9,
@@ -109,7 +136,8 @@ def muon(
       learning_rate: the spectral norm of a step in units, as a number or schedule.
       constraint: None, "post_clip" or "pre_decay". Adam's steps are not bounded, so under pre
         decay the leaves that take them are clipped instead.
-      radius: the constraint's bound in units, a schedule, or "initial". None is the default, 2.
+      radius: the constraint's bound in units, a schedule, or "initial" for each parameter's norm at
+        `init`. None is 2, or that norm where it is larger.
       weight_decay: ordinary decay, as in Optax.
       mask: where `weight_decay` applies: a tree of booleans, or a function from params to one.
       momentum: decay rate of the gradients' running sum, as a number or schedule.
@@ -127,7 +155,6 @@ def muon(
     _checks.choice("constraint", constraint, (None, *get_args(Constraint)))
     if constraint is None and radius is not None:
         raise ValueError("`radius` needs a `constraint`: pass 'post_clip' or 'pre_decay' too.")
-    radius = DEFAULT_RADIUS if radius is None else radius
     _checks.radius(radius)
     rules = _muon_steps(locals(), every, every, alone=constraint is None)
     how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
@@ -145,7 +172,7 @@ def muon(
 def sso(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    radius: Radius = DEFAULT_RADIUS,
+    radius: Radius = None,
     solver: Solver = "subspace",
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
@@ -161,7 +188,7 @@ def sso(
 ) -> Transformation:
     """The Spectral Sphere Optimizer: hidden matrices stay at `radius` units, and the rest within.
 
-    `solver` is that of `spectral_sphere_retract`, and the other arguments are those of `muon`.
+    `radius` and `solver` are those of `spectral_sphere_retract`, and the rest are those of `muon`.
     `weight_decay` acts only on the other roles, since the sphere would undo it on hidden matrices.
 
     Example:
@@ -180,7 +207,7 @@ def sso(
 def muon_sphere(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    radius: Radius = DEFAULT_RADIUS,
+    radius: Radius = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
     momentum: optax.ScalarOrSchedule = 0.9,
@@ -300,10 +327,9 @@ def adamw(
     """
     _checks.fraction("b1", b1, scheduled=True)
     _checks.fraction("b2", b2)
-    _checks.positive("eps", eps)
-    moments = average(
-        every, adam=lambda count: optax.scale_by_adam(at(b1, count), b2, eps, mu_dtype=mu_dtype)
-    )
+    if not _was_narrowed(eps):
+        _checks.positive("eps", eps)
+    moments = average(every, adam=lambda count, _: _adam(at(b1, count), b2, eps, mu_dtype))
     down = descend(learning_rate, weight_decay, mask, every, alone=True)
     rules = chain(moments, scale_to_units(None, None, none, adam=every), *down)
     return on_trees(rules, as_layout(layout))

@@ -16,17 +16,15 @@ from optax_mup import _checks
 from optax_mup._checks import Radius
 from optax_mup._optimizers import averages, descend
 from optax_mup._rules.flat import (
-    FlatTransformation,
     Transformation,
     at,
     chain,
-    from_optax,
     none,
     not_hidden,
     on_trees,
     with_specs,
-    zero_frozen,
 )
+from optax_mup._rules.guard import guarded
 from optax_mup._rules.ledger import ledger_clip
 from optax_mup._rules.pre_decay import check_decay
 from optax_mup._rules.stacking import with_stacks
@@ -40,6 +38,9 @@ _EXPONENTS = {"steps": -0.4, "batch_size": 0.1}
 # The default peak rate is this at so many steps, and never above the cap.
 _RATE, _RATE_STEPS, _RATE_CAP = 0.026, 1000, 0.08
 _WARMUP = 0.02
+# The share of the peak to which the rate returns if the run outlasts its `steps`.
+_OVERTIME = 0.1
+_RADIUS = 4.0
 _ADAM = {"adam_b1": 0.7, "adam_b2": 0.95}
 _SCALES = {"embedding": 1.5, "gain": 3.0}
 _MOST_FACTOR = 2.0
@@ -63,16 +64,6 @@ def _decayed(spec: ParamSpec) -> bool:
     return spec.hidden or spec.decay_multiplier is not None
 
 
-def _clip_gradients(most: ArrayLike | None) -> FlatTransformation:
-    if most is None:
-        return from_optax(optax.identity())
-    _checks.positive("max_grad_norm", most)
-    clip = from_optax(optax.clip_by_global_norm(most))
-    return clip._replace(
-        update=lambda grads, state, model: clip.update(zero_frozen(grads, model), state, model)
-    )
-
-
 def _default_rate(steps: int) -> float:
     return min(_RATE * (steps / _RATE_STEPS) ** _EXPONENTS["steps"], _RATE_CAP)
 
@@ -80,7 +71,9 @@ def _default_rate(steps: int) -> float:
 def _schedule(steps: int, peak: Any) -> optax.Schedule:
     def rate(count: Any) -> Array:
         rise, fall = (count + 1) / (_WARMUP * steps), (steps - count) / ((1 - _WARMUP) * steps)
-        return peak * jnp.clip(jnp.minimum(rise, fall), 0, 1)
+        # It comes back as slowly as it fell, so that a few steps too many hardly move the weights.
+        overtime = jnp.minimum((count + 1 - steps) / steps, _OVERTIME)
+        return peak * jnp.where(count < steps, jnp.clip(jnp.minimum(rise, fall), 0, 1), overtime)
 
     return rate
 
@@ -89,7 +82,7 @@ def recipe(
     steps: int,
     *,
     learning_rate: optax.ScalarOrSchedule | None = None,
-    radius: Radius = 4.0,
+    radius: Radius = None,
     weight_decay: optax.ScalarOrSchedule = 0.05,
     momentum: optax.ScalarOrSchedule = 0.9,
     max_grad_norm: ArrayLike | None = 1.0,
@@ -102,7 +95,11 @@ def recipe(
 
     Hidden matrices take `scale_by_whitened_msign` and weight decay, the other roles take muP Adam,
     and everything is kept within its bound. Start from `mup.initialize(..., radius=1.0)`. After
-    `steps` updates the params are the ones to keep, and any further update is zero.
+    `steps` updates the params are the ones to keep. If more follow, the rate climbs back to a tenth
+    of its peak and stays there.
+
+    A gradient whose global norm is not finite in float32 is skipped: the update is zero, and the
+    state and the schedule stay as they were. `scalar_diagnostics` counts those as `skipped_steps`.
 
     Some steps, and their bounds, are larger than the layout's unit: 1.5 times for embeddings, 3 for
     gains, and up to 2 each for a matrix with more inputs than outputs and for the end of a residual
@@ -113,7 +110,8 @@ def recipe(
       learning_rate: the peak of a rise over 2% of the steps and a straight fall to 0. None is
         `0.026 (steps / 1000)^-0.4`, and at most 0.08. A schedule replaces all of that. Under
         `optax.inject_hyperparams`, which turns a schedule into a number, name it in `static_args`.
-      radius: the bound in units, a schedule, or "initial".
+      radius: the bound in units, a schedule, or "initial" for each parameter's norm at `init`.
+        None is 4, or that norm where it is larger.
       weight_decay: of hidden matrices, and of any parameter whose rule has a `decay_multiplier`.
       max_grad_norm: gradients are first clipped to this global norm. None leaves them alone.
 
@@ -136,14 +134,14 @@ def recipe(
         return jnp.abs(at(rate, count)) * (longest_step(spec) + decay * norm)
 
     rules = chain(
-        _clip_gradients(max_grad_norm),
         averages(given, not_hidden),
         whiten(ns_steps, ns_dtype),
         scale_to_units(None, None, none, adam=not_hidden),
         *descend(rate, weight_decay, None, _decayed, alone=False),
-        ledger_clip(radius, longest, _checks.ns_dtype(ns_dtype)),
+        ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype)),
     )
-    return on_trees(with_specs(_rescaled, with_stacks(rules)), as_layout(layout))
+    rules = with_stacks(guarded(max_grad_norm, rules))
+    return on_trees(with_specs(_rescaled, rules), as_layout(layout))
 
 
 def _pair(name: str, given: Any) -> tuple[int, int]:

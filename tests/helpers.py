@@ -12,6 +12,7 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.data import text
 from optax_mup._lab.train import learner
 from optax_mup._linalg import products
+from tests import references as ref
 
 SMALL = Config(rule="sso", width=64, layers=1, head_size=16, batch_size=8, context=32)
 
@@ -25,6 +26,24 @@ def stepper(tx):
         return optax.apply_updates(params, updates), state
 
     return step
+
+
+def history(tx, params, gradient, steps):
+    """The params after each step, in float64. `init` runs under `jit` too."""
+
+    def step(carry, _):
+        params, state = stepper(tx)(*carry, gradient(carry[0]))
+        return (params, state), params
+
+    run = jax.jit(lambda p: jax.lax.scan(step, (p, tx.init(p)), length=steps)[1])
+    return jax.tree.map(ref.f64, run(params))
+
+
+def chained(constraint):
+    """Makes an optimizer of Muon's step and `constraint(rate, **given)`."""
+    return lambda rate, **given: optax.chain(
+        mup.scale_by_msign(), optax.scale_by_learning_rate(rate), constraint(rate, **given)
+    )
 
 
 def update_once(tx, params, grads):

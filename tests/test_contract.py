@@ -236,7 +236,7 @@ def test_bfloat16_params_with_float32_gradients(name, mu_dtype):
         first_moment = "/mu/" in path or "/trace/" in path
         own = {"whitener": jnp.float16, "fingerprint": jnp.uint32}.get([*path.split("/"), ""][1])
         expected = own or (first_moment and mu_dtype) or jnp.float32
-        assert x.dtype == expected or path.endswith("count")
+        assert x.dtype == expected or path.endswith(("count", "skipped"))
 
 
 def test_an_orbax_round_trip_gives_the_same_next_step(subject, tmp_path):

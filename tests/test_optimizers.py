@@ -149,22 +149,28 @@ def test_optimizer_states_keep_their_format():
     assert layout(mup.sso(0.1)) == averages | numbers | vectors | solver
 
 
-@pytest.mark.parametrize("make", [mup.muon, mup.sso, mup.hyperball])
-def test_an_expert_with_no_gradient_comes_to_rest(make):
-    """Expert 1 and the second fused piece go idle at step 32. Expert 2 skips every third."""
+@pytest.mark.parametrize(
+    "make",
+    [mup.muon, mup.sso, mup.hyperball, functools.partial(mup.recipe, weight_decay=0.0)],
+    ids=["muon", "sso", "hyperball", "recipe"],
+)
+def test_an_expert_with_no_gradient_rests_at_once_and_keeps_its_momentum(make):
+    """Expert 1 and the second fused piece go idle at step 12. Expert 2 skips every third."""
     layout = {"experts": mup.Rule(in_axes=1, out_axes=2), "fused": mup.Rule(split_out=(8, 8))}
-    params = {"experts": ref.gaussian(3, 8, 8), "fused": ref.gaussian(8, 16)}
-    tx = make(0.05, layout=layout)
-    step, state, moves = stepper(tx), tx.init(params), []
-    for i in range(82):
-        grads = {path: ref.gaussian(*x.shape, seed=i) for path, x in params.items()}
-        grads["experts"][1] *= i < 32
-        grads["fused"][:, 8:] *= i < 32
-        grads["experts"][2] *= i % 3 != 2
+    params = {"experts": ref.gaussian(3, 8, 8) / 4, "fused": ref.gaussian(8, 16) / 4}
+    tx = make(0.05 if make in (mup.muon, mup.sso, mup.hyperball) else 60, layout=layout)
+    step, state, moves, momentum = stepper(tx), tx.init(params), [], 0
+    for i in range(33):
+        grads = {path: ref.gaussian(*x.shape, seed=i) / 100 for path, x in params.items()}
+        grads["experts"][1] *= i < 12
+        grads["fused"][:, 8:] *= i < 12
+        grads["experts"][2] *= i % 3 != 0
         old, (params, state) = params, step(params, state, grads)
         change = {path: ref.f64(x) - ref.f64(old[path]) for path, x in params.items()}
         moves.append(ref.norm([*change["experts"], *np.split(change["fused"], 2, axis=1)]))
-    moving = np.array(moves) > 0.01
-    assert moving[:61].all()
-    assert moving[62:, [0, 2, 3]].all()
-    assert np.array(moves)[62:, [1, 4]].max() < 1e-5
+        momentum = 0.9 * momentum + ref.f64(grads["experts"])
+    count, moves = np.arange(33), np.array(moves)
+    busy = np.transpose([count >= 0, count < 12, count % 3 != 0, count >= 0, count < 12])
+    assert moves[busy].min() > 0.01
+    assert moves[~busy].max() < 1e-4
+    np.testing.assert_allclose(optax.tree.get(state, "trace")["experts"], momentum, atol=1e-7)

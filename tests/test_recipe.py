@@ -47,17 +47,16 @@ def test_the_bound_holds_at_every_step_of_a_run_at_far_too_high_a_rate(ns_dtype)
 
 
 @pytest.mark.parametrize(("steps", "peak"), [(50, 0.08), (4000, 0.026 / 4**0.4)])
-def test_the_schedule_peaks_at_the_default_rate_and_stays_at_zero_after_the_run(steps, peak):
-    tx, params = mup.recipe(steps), {"bias": jnp.zeros(2)}
+def test_the_schedule_peaks_at_the_default_rate_and_goes_on_at_a_tenth_after_the_run(steps, peak):
+    tx, params = mup.recipe(steps, radius=100.0), {"bias": jnp.zeros(2)}
 
     def step(state, _):
         return tx.update({"bias": jnp.full(2, -0.1)}, state, params)[::-1]
 
-    rates = jax.lax.scan(step, tx.init(params), length=steps + 3)[1]["bias"][:, 0]
-    expected = np.interp(
-        np.arange(steps + 3), [-1, steps / 50 - 1, steps / 50, steps], [0, 1, 1, 0]
-    )
-    np.testing.assert_allclose(rates, peak * expected, atol=1e-5)
+    rates = jax.lax.scan(step, tx.init(params), length=2 * steps)[1]["bias"][:, 0]
+    planned = np.interp(np.arange(steps), [-1, steps / 50 - 1, steps / 50, steps], [0, 1, 1, 0])
+    later = np.interp(np.arange(steps), [-1, steps / 10 - 1], [0, 0.1])
+    np.testing.assert_allclose(rates, peak * np.concatenate([planned, later]), atol=1e-5)
 
 
 @pytest.mark.parametrize(("layers", "radius"), [(2, 4), (3, 4), (8, 2)])

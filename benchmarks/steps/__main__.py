@@ -5,6 +5,7 @@
   scaling                         the best rate against steps, batch size and depth
   predict                         `mup.transfer` at a size that it was not fitted on
   bounds                          norms by SVD, and attention logits, at every step
+  half-weights                    weights in bfloat16, beside float32
   fine-tuning                     in the environment of `make models`
 
 Every finished run is kept in runs/steps.jsonl, so a command resumes. Delete that file after a
@@ -13,13 +14,14 @@ change to the library.
 
 import sys
 
-from benchmarks.steps import ablation, bounds, fine_tuning, race, scaling
+from benchmarks.steps import ablation, bounds, fine_tuning, half_weights, race, scaling
 
 COMMANDS = {
     "ablation": ablation.main,
     "scaling": scaling.main,
     "predict": scaling.predict,
     "bounds": bounds.main,
+    "half-weights": half_weights.main,
     "fine-tuning": fine_tuning.main,
 }
 

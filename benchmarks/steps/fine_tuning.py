@@ -21,6 +21,7 @@ from jax import Array
 
 import optax_mup as mup
 from benchmarks.steps.baselines import trapezoid
+from benchmarks.steps.half_weights import STORAGES, rounding, stored
 from benchmarks.steps.runs import remembered
 from benchmarks.steps.tasks import shakespeare
 from optax_mup._tables import table
@@ -28,6 +29,8 @@ from optax_mup._tables import table
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS, BATCH, TOKENS, CLASSES, CHOICES = 60, 24, 32, 8, 64
 RATES = {"optax.adamw": (5e-5, 1e-4, 2e-4, 4e-4), "mup.fine_tune": (0.0005, 0.001, 0.002)}
+# Those at which weights in bfloat16 are tried too.
+HALF_RATES = (0.00025, 0.001)
 # The new head's rate over the others'. At 1e-4 and at 0.001, both move its entries by 0.01.
 HEAD = {"optax.adamw": 100, "mup.fine_tune": 500}
 
@@ -60,8 +63,8 @@ class _Study:
         self.params = {"encoder": self.encoder.params, "head": head}
 
     def embed(self, params: Any, tokens: Any) -> Array:
-        present = tokens != 0
-        states = self.encoder(tokens, present, params=params["encoder"]).last_hidden_state
+        present, weights = tokens != 0, stored(params["encoder"], "float32")
+        states = self.encoder(tokens, present, params=weights).last_hidden_state
         return jnp.mean(states, 1, where=present[..., None])
 
     def new_loss(self, params: Any, tokens: Any, labels: Any) -> Array:
@@ -96,37 +99,39 @@ class _Study:
         batch = (x[:BATCH] for x in self.data)
         return mup.infer_layout(self.new_loss, self.params, *batch, rules=rules, scales=False)
 
-    def optimizer(self, name: str, peak: Any) -> optax.GradientTransformation:
+    def optimizer(self, name: str, storage: str, peak: Any) -> optax.GradientTransformation:
         def rate(step: Any) -> Any:
             return peak * trapezoid(STEPS, 0.1, 0.9)(step)
 
         if name == "mup.fine_tune":
-            return mup.fine_tune(rate, layout=self.layout)
+            return rounding(mup.fine_tune(rate, layout=self.layout), storage)
         faster = optax.masked(optax.scale(HEAD[name]), {"encoder": False, "head": True})
         return optax.chain(optax.adamw(rate, weight_decay=0.01), faster)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
-    def step(self, name: str, peak: float, params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(4, 5))
+    def step(
+        self, name: str, storage: str, peak: float, params: Any, state: Any, batch: Any
+    ) -> tuple[Any, Any]:
         grads = jax.grad(self.new_loss)(params, *batch)
-        updates, state = self.optimizer(name, peak).update(grads, state, params)
+        updates, state = self.optimizer(name, storage, peak).update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    def train(self, name: str, peak: float) -> list[float]:
-        params = jax.tree.map(jnp.array, self.params)
-        state = self.optimizer(name, peak).init(params)
+    def train(self, name: str, storage: str, peak: float) -> list[float]:
+        params = jax.tree.map(jnp.array, stored(self.params, storage))
+        state = self.optimizer(name, storage, peak).init(params)
         for i in range(STEPS):
             batch = [x[i * BATCH : (i + 1) * BATCH] for x in self.data]
-            params, state = self.step(name, peak, params, state, batch)
+            params, state = self.step(name, storage, peak, params, state, batch)
         return self.losses(params)
 
 
 def main() -> None:
     study = functools.cache(_Study)
-    rows = {("none", 0.0): remembered("fine-tuning none", lambda: study().losses(study().params))}
-    for name, rates in RATES.items():
-        for rate in rates:
-            rows[name, rate] = remembered(
-                f"fine-tuning {name} {rate}", lambda n=name, r=rate: study().train(n, r)
-            )
-    cells = [[name, f"{rate:g}", *(f"{x:.3f}" for x in own)] for (name, rate), own in rows.items()]
-    print(table(["optimizer", "rate", "new task", "old task"], cells))
+    runs = [("mup.fine_tune", storage, rate) for storage in STORAGES for rate in HALF_RATES]
+    runs += [(name, "float32", rate) for name, rates in RATES.items() for rate in rates]
+    start = remembered("fine-tuning none", lambda: study().losses(study().params))
+    rows = {("none", "float32", 0.0): start}
+    for run in runs:
+        rows[run] = remembered(f"fine-tuning {run}", lambda run=run: study().train(*run))
+    cells = [[*map(str, run), *(f"{x:.3f}" for x in rows[run])] for run in sorted(rows)]
+    print(table(["optimizer", "weights", "rate", "new task", "old task"], cells))

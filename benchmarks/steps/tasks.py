@@ -37,7 +37,7 @@ class Problem(NamedTuple):
     held_out: list[Batch]
 
     def loss(self, params: Any, batch: Batch) -> Array:
-        logits = self.forward(params, batch[0])
+        logits = self.forward(optax.tree.cast(params, np.float32), batch[0])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
 

@@ -20,7 +20,7 @@ from optax_mup._engine.job import (
     map_fields,
     model_matrix,
 )
-from optax_mup._linalg import products, routes
+from optax_mup._linalg import products, routes, seldom
 from optax_mup._linalg.routes import Route
 from optax_mup._spec.param import ParamSpec
 
@@ -47,7 +47,7 @@ def _false_after(stacks: Sequence[Fields]) -> Array:
     arrays = ([x for name, x in fields.items() if name != STATE] for fields in stacks)
     smallest = [min(each, key=jnp.size) for each in arrays if each]
     corner = sum(x[(0,) * x.ndim] for x in smallest)
-    return jnp.logical_and(corner > 1, corner < 0)
+    return seldom.never(jnp.asarray(corner))
 
 
 def _wait(never: Array, members: Sequence[Fields], moves: bool) -> list[Fields]:
@@ -55,7 +55,7 @@ def _wait(never: Array, members: Sequence[Fields], moves: bool) -> list[Fields]:
     # A single leaf that stays on its device is not copied, unless it is made to wait.
     free = len(members) == 1 and not moves and "update" in members[0]
     names = ("update",) if free else MATRICES
-    first = {n: jnp.where(never, 0, x) if n in names else x for n, x in members[0].items()}
+    first = {n: seldom.zeros_if(never, x) if n in names else x for n, x in members[0].items()}
     return [first, *members[1:]]
 
 
@@ -87,7 +87,7 @@ def _members(stack: Stack, fields: Fields) -> list[Fields]:
     return [structure.unflatten(x[i] for x in each) for i in range(stack.axes[0].length)]
 
 
-def _narrowed(route: Route, stack: Stack, fields: Fields) -> Fields:
+def _narrowed(route: Route, mesh: AbstractMesh, stack: Stack, fields: Fields) -> Fields:
     """With `update` in the half type if that will do, which halves every later copy of it."""
     spec, route = stack.spec, route.for_dtype(model_matrix(fields).dtype)
     # Pieces need a scale each, and a single row or column has an exact closed form.
@@ -96,7 +96,12 @@ def _narrowed(route: Route, stack: Stack, fields: Fields) -> Fields:
         return fields
     axes = tuple(range(len(stack.axes), fields["update"].ndim))
     sides = (axes[: len(spec.in_axes)], axes[len(spec.in_axes) :])
-    return fields | {"update": route.store(routes.fit(fields["update"], sides))}
+    update = route.store(routes.fit(fields["update"], sides))
+    turns = not (stack.rule.either_way or stack.rule.sided) and spec.in_sizes < spec.out_sizes
+    if turns and sharding.devices(mesh) == 1:
+        # XLA would otherwise transpose all that it is made from, at full width.
+        update = lax.optimization_barrier(update.ravel()).reshape(update.shape)
+    return fields | {"update": update}
 
 
 def _stays_in_place(mesh: AbstractMesh, fields: Fields) -> bool:
@@ -108,7 +113,7 @@ def _on_route(
 ) -> list[Fields]:
     # A stack of many chunks that stays on its device is overwritten chunk by chunk, with no copy.
     stacks = [
-        fields if _stays_in_place(mesh, fields) else _narrowed(route, stack, fields)
+        fields if _stays_in_place(mesh, fields) else _narrowed(route, mesh, stack, fields)
         for stack, fields in zip(plan, stacks, strict=True)
     ]
     local = functools.partial(batches.run_rules, route)

@@ -48,8 +48,9 @@ def _sample(run: Path, flags: dict[str, Any]) -> None:
 def _experiment(command: type[Grid], files: Sequence[Path], flags: dict[str, Any]) -> None:
     variants: list[plan.Variant[Any]] = plan.load(command, files, flags)
     out = plan.folder_of(files, variants)
-    from optax_mup._lab.experiments import compare, coordinates, sweep
+    from optax_mup._lab.experiments import compare, coordinates, experiment, sweep
 
+    variants = experiment.as_begun(variants, out)
     if command is Sweep:
         sweep.sweep(variants, out)
     elif command is Compare:

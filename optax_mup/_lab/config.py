@@ -28,9 +28,9 @@ RuleName = Literal[
 
 _LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
 # What the recipe has in place of the defaults below. Its rate depends on the steps.
-_RECIPE = {"warmup": 0.02, "cooldown": 0.98} | {
+_RECIPE = {"warmup": 0.02, "cooldown": 0.98, "radius": 4.0} | {
     key: inspect.signature(mup.recipe).parameters[key].default
-    for key in ("radius", "weight_decay", "momentum")
+    for key in ("weight_decay", "momentum")
 }
 ROLES = ("embedding", "head", "gain")
 _TOP_K = ("top_k", "top_1_repeated")
@@ -97,14 +97,14 @@ class Config(pydantic.BaseModel):
         default=1, ge=1, description="parts in which a batch is computed, to save memory"
     )
     context: int = Field(default=64, ge=1, description="tokens in a sequence")
-    sampling: Literal["random", "epochs"] = Field(
-        default="random", description="of sequences, of which epochs repeats none before the rest"
+    sampling: Literal["epochs", "random"] = Field(
+        default="epochs", description="of sequences, of which epochs repeats none before the rest"
     )
     log_every: int = Field(
         default=20, ge=1, description="steps between two records of loss and norms"
     )
     checkpoint_every: int = Field(
-        default=200, ge=0, description="steps between two checkpoints; 0 for one only on SIGTERM"
+        default=200, ge=0, description="steps between two checkpoints; 0 for one only if stopped"
     )
 
     width: int = Field(default=128, ge=2, description="features of the residual stream")
@@ -146,7 +146,7 @@ class Config(pydantic.BaseModel):
         description="share of the steps that lower it to 0; the recipe has all the rest",
     )
     radius: float = Field(
-        default=_LIBRARY["radius"],
+        default=2.0,
         gt=0,
         description="the first norm and the bound, in units; the recipe has 4, and starts at 1",
     )
@@ -208,9 +208,11 @@ class Config(pydantic.BaseModel):
         default=False, description="join the other processes of a TPU pod, Slurm or MPI job"
     )
     coordinator: str | None = Field(
-        default=None, description="host:port of process 0, to join processes started by hand"
+        default=None, description="host:port of process 0, where `distributed` cannot find it"
     )
-    processes: int | None = Field(default=None, ge=1, description="how many join the coordinator")
+    processes: int | None = Field(
+        default=None, ge=1, description="how many join the coordinator, if started by hand"
+    )
     process_id: int | None = Field(default=None, ge=0, description="which of them this is, from 0")
 
     def mesh_sizes(self) -> dict[str, int]:
@@ -332,12 +334,14 @@ class Config(pydantic.BaseModel):
                 f"`mesh_data`, `mesh_fsdp` and `mesh_tensor` are {sizes}. Make each at least 1, "
                 "except that one may be -1."
             )
-        if self.coordinator is None and self.processes is None and self.process_id is None:
+        if self.coordinator is not None:
+            address = re.fullmatch(r"[^/\s]+:(\d{1,5})", self.coordinator)
+            if not (address and 0 < int(address[1]) < 2**16):
+                raise UserError(f"`coordinator` is {self.coordinator!r}. Write it as host:port.")
+        if self.processes is None and self.process_id is None:
             return self
         if self.coordinator is None or self.processes is None or self.process_id is None:
             raise UserError("`coordinator`, `processes` and `process_id` go together. Give all.")
-        if not re.fullmatch(r"[^/\s]+:\d{1,5}", self.coordinator):
-            raise UserError(f"`coordinator` is {self.coordinator!r}. Write it as host:port.")
         if self.process_id >= self.processes:
             raise UserError(
                 f"`process_id` ({self.process_id}) must be less than `processes` "

@@ -12,6 +12,9 @@ _TRAIN_EXTRA += ("etils", "psutil", "tensorboardX")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Where TensorFlow is installed, `epath` would reach buckets through it, for Orbax too. It
+    # reads this once, when any path is first used.
+    os.environ["EPATH_USE_TF"] = "false"
     try:
         if missing := [name for name in _TRAIN_EXTRA if importlib.util.find_spec(name) is None]:
             raise UserError(

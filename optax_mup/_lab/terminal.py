@@ -1,6 +1,7 @@
 """What the commands show while they work."""
 
 import logging
+import os
 import sys
 import traceback
 from typing import Any
@@ -27,8 +28,10 @@ def hide_repeated_errors() -> None:
 
 
 def console() -> Console:
+    # Open MPI gives each task a terminal even if it writes to a file, which the bar would fill.
+    shown = False if "OMPI_COMM_WORLD_RANK" in os.environ else None
     # Paths and names are the user's text, so nothing in them is read as markup.
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_terminal=shown)
 
 
 def bars(console: Console) -> progress.Progress:

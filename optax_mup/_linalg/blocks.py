@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from optax_mup._linalg import products
 from optax_mup._linalg.clip import excess
@@ -23,11 +24,15 @@ def above(rows: Rows, tau: Array) -> Rows:
     return rows * excess(products.length(rows, axis=1), tau)
 
 
-def top_fraction(rows: Rows, fraction: Array) -> Rows:
-    """What a clip at `1 - fraction` of the norm removes, to full precision for tiny fractions."""
+def top_fraction(rows: Rows, fraction: Array, tie: ArrayLike) -> Rows:
+    """What a clip at `1 - fraction` of the norm removes, to full precision for tiny fractions.
+
+    A row that is within the share `tie` of the longest loses as much as that does.
+    """
     lengths = products.length(rows, axis=1)
     peak = jnp.max(lengths)
-    return rows * products.divide(jnp.maximum(lengths - peak + fraction * peak, 0), lengths)
+    behind = jnp.maximum(peak - lengths - tie * peak, 0)
+    return rows * products.divide(jnp.clip(fraction * peak - behind, 0, lengths), lengths)
 
 
 def rms(x: Array) -> Array:

@@ -11,9 +11,11 @@ from jax import Array
 
 from optax_mup._linalg import products
 from optax_mup._linalg.routes import Route, fitted_peak, widen
-from optax_mup._linalg.top import largest_entry
+from optax_mup._linalg.seldom import only_if
+from optax_mup._linalg.top import largest_entry, noise
 
 _SQUARINGS = 5
+_STARTS, _POWER_STEPS = 8, 16
 # The cut is made with `(WᵀW)^N` for N = 2 to this power.
 _CUT_SQUARINGS = 2
 # `σ − εσ(σ/b)^2N` rises on all of [0, b] while ε is at most this.
@@ -30,11 +32,24 @@ def _loosest(w: Array) -> float:
     return min(w.shape) ** (1 / 2 ** (_SQUARINGS + 2))
 
 
-@functools.partial(jax.jit, static_argnames="route")
-def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Array, Array]:
-    """What to subtract from `w` to bring it towards `target`, and its new ceiling.
+def _top_eigenvalue(route: Route, a: Array) -> Array:
+    """From below, by the power method."""
 
-    `ceiling` is a bound on the norm that is already known, and may be infinite.
+    def step(_: Array, rows: Array) -> Array:
+        return route.product(route.store(products.normalize_rows(rows)), a)
+
+    rows = jax.lax.fori_loop(0, _POWER_STEPS, step, noise(0, _STARTS, widen(a[0])))
+    return jnp.sqrt(jnp.max(jnp.sum(rows * rows, 1)))
+
+
+@functools.partial(jax.jit, static_argnames="route")
+def lowered(
+    route: Route, w: Array, ceiling: Array, target: Array, estimate: Array
+) -> tuple[Array, Array, Array]:
+    """What to subtract from `w` to bring it towards `target`, its new ceiling, and its norm.
+
+    `ceiling` is a bound on the norm that is already known, and may be infinite. The norm is from
+    below, and is only worked out if `estimate` asks for it.
     """
     x, peak = products.rescale(w)
     size = fitted_peak(max(w.shape))
@@ -55,14 +70,17 @@ def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Arra
     cutter, early = squared(power, _CUT_SQUARINGS)
     last, late = squared(cutter, _SQUARINGS - _CUT_SQUARINGS)
     # The Frobenius norm bounds the top eigenvalue of the last power. Roots undo the squarings.
-    top = jnp.sqrt(jnp.sum(widen(last) ** 2))
+    top = frobenius = jnp.sqrt(jnp.sum(widen(last) ** 2))
     for scale in late[::-1]:
         top = jnp.sqrt(top * scale)
     top_of_cutter = top
     for scale in early[::-1]:
         top = jnp.sqrt(top * scale)
     # The margin also deepens the cut, by more than rounding can take off that.
-    measured = _rounding(route) * jnp.sqrt(top * first) * peak / size
+    unrounded = jnp.sqrt(top * first) * peak / size
+    measured = _rounding(route) * unrounded
+    eigenvalue = only_if("arrival", estimate, lambda _: _top_eigenvalue(route, last), frobenius * 0)
+    norm = unrounded * products.divide(eigenvalue, frobenius) ** (1 / 2 ** (_SQUARINGS + 1))
     ceiling = jnp.minimum(ceiling, measured)
 
     excess = 1 - products.divide(jnp.minimum(target, ceiling), ceiling)
@@ -73,4 +91,4 @@ def lowered(route: Route, w: Array, ceiling: Array, target: Array) -> tuple[Arra
     reach = above**2 ** (_CUT_SQUARINGS + 1)
     factor = fraction * products.divide(reach, top_of_cutter) * peak / size
     filtered = route.store(route.product(cutter, x) if wide else route.product(x, cutter))
-    return factor * widen(filtered), (1 - fraction) * ceiling
+    return factor * widen(filtered), (1 - fraction) * ceiling, norm

@@ -8,11 +8,26 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_mup._checks import is_traced
 
 Carry = TypeVar("Carry")
+
+
+def never(x: Array) -> Array:
+    """False, but only once `x` is known. It ties other work to `x`, in a way that XLA keeps."""
+    return (x > 1) & (x < 0)
+
+
+def zeros_if(condition: Array, x: Array) -> Array:
+    """`jnp.where(condition, 0, x)`, with a zero that is no constant.
+
+    The gradient of a scanned layer starts as an array of zeros. XLA on a GPU (JAX 0.10) merges that
+    with any other of its shape, and so would hold it in memory through the whole training step.
+    """
+    return jnp.where(condition, (~condition).astype(x.dtype), x)
 
 
 def repeat_while(

@@ -12,13 +12,13 @@ from jax.sharding import Mesh, NamedSharding
 
 from optax_mup._migrate import recipe_1
 from optax_mup._rules import whitening
-from optax_mup._rules.states import LedgerState, WhiteningState
+from optax_mup._rules.states import GuardState, LedgerState, WhiteningState
 from optax_mup._spec import ParamSpec
 from optax_mup._tools.state_shardings import state_shardings
 from optax_mup._trees import flatten, path_of
 
 # The states that format 1 did not have, each with a field that it lacked.
-_ADDED = {LedgerState: "ceiling", WhiteningState: "count"}
+_ADDED = {GuardState: "skipped", LedgerState: "ceiling", WhiteningState: "count"}
 _CHANGED = tuple(_ADDED)
 
 
@@ -77,6 +77,9 @@ def _from_format_1(
     saved: _Saved, prefix: str, fresh: Any, specs: dict[str, ParamSpec]
 ) -> Iterator[tuple[str, Any]]:
     """The arrays of a state whose fields have changed, by today's names."""
+    if isinstance(fresh, GuardState):
+        yield from _by_name(fresh, prefix).items()
+        return
     if isinstance(fresh, LedgerState):
 
         def take(name: str, path: str, shape: tuple[int, ...]) -> Any:
@@ -152,6 +155,7 @@ def upgrade_state(saved: Any, tx: optax.GradientTransformation, params: Any) -> 
         return x if _is_on_a_mesh(x) else jax.device_put(x, to)
 
     state = jax.tree.map_with_path(filled, shapes, *([placed] if on_mesh else []))
-    if stored.arrays:
-        raise _misfit(f"`tx` has no place for its {next(iter(stored.arrays))!r}")
+    # `inject_hyperparams` kept the default radius while that was a number. The bounds hold it.
+    if spare := [name for name in stored.arrays if not name.endswith("hyperparams/radius")]:
+        raise _misfit(f"`tx` has no place for its {spare[0]!r}")
     return state

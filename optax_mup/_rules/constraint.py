@@ -6,14 +6,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from optax_mup._checks import Radius
 from optax_mup._engine import Fields, Job, MatrixRule, run_jobs
-from optax_mup._rules import norms
+from optax_mup._rules import arrival, norms, rounding
 from optax_mup._rules.first_step import warn_if_far
-from optax_mup._rules.flat import FlatTransformation, Model, Selector, at, every, zero_frozen
+from optax_mup._rules.flat import FlatTransformation, Model, Selector, at, every, none, zero_frozen
+from optax_mup._rules.idle import is_busy
 from optax_mup._rules.states import State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, ParamSpec
 from optax_mup._trees import Arrays, flatten
@@ -24,13 +25,22 @@ Numbers = Callable[[ParamSpec, Fields, Array], dict[str, Any]]
 LABEL = "optax_mup:"
 
 
-def radius_bound(radius: Radius, spec: ParamSpec, state: Fields, rms: bool) -> Any:
+def is_given(radius: Radius, spec: ParamSpec) -> bool:
+    """Whether the user has named a number. Otherwise the bound comes from the first weights."""
+    return not isinstance(radius if spec.radius is None else spec.radius, str | None)
+
+
+def radius_bound(
+    radius: Radius, spec: ParamSpec, state: Fields, rms: bool, default: float = DEFAULT_RADIUS
+) -> Any:
     """The absolute bound for a radius. At `init`, `state` holds the norm but no bound yet."""
     radius = radius if spec.radius is None else spec.radius
-    if not isinstance(radius, str):
+    if is_given(radius, spec):
         return jnp.asarray(radius, state["norm"].dtype) * norms.unit(spec, rms)
     if "bound" in state:
         return state["bound"]
+    if radius is None:
+        return jnp.maximum(state["norm"], default * norms.unit(spec, rms))
     # A bound of 0 would pin a zero-initialised bias or projection for good.
     return jnp.where(state["norm"] == 0, DEFAULT_RADIUS * norms.unit(spec, rms), state["norm"])
 
@@ -52,13 +62,20 @@ def constraint(
     ns_dtype: jnp.dtype | None = None,
     rate: optax.ScalarOrSchedule | None = None,
     free: Callable[[ParamSpec, Array, Array], Job] | None = None,
-    fixes_norm: bool = False,
+    scales_up: Selector = none,
+    watches: Selector = every,
+    exact: bool = True,
 ) -> FlatTransformation:
     """Replaces each update with the one that lands on the constrained weights.
 
+    Beside its `numbers` and its state, a rule gets the `last_bound`, and the `precision` of weights
+    of a half type. If it sets the step's `length` itself, that is 0 for a parameter that is idle.
+
     `rate` is its own learning rate, if it has one, for `check_chain` to compare with the chain's.
     Unconstrained leaves pass, unless `free` makes a job of their update and the step count.
-    `fixes_norm` says that it also scales hidden matrices up to their bound.
+    `scales_up` tells the leaves that its first step takes up to their bound, however far.
+    The matrices that it `watches` are measured if they are not those that its last step led to, and
+    at every step unless its method is `exact` enough to keep the bound.
     """
     quantities = state_type._fields[1:]
 
@@ -80,7 +97,7 @@ def constraint(
             blank = {q: jnp.zeros_like(norm, shape=() if q in "uv" else None) for q in quantities}
             bound = shaped(spec, numbers(spec, row, count)["bound"], norm)
             rows[spec.path] = blank | row | {"bound": bound}
-        warn_if_far(name, specs, rows, rms, fixes_norm)
+        warn_if_far(name, specs, rows, rms, scales_up)
         return pack(model, count, rows)
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, State]:
@@ -98,21 +115,31 @@ def constraint(
                 given = numbers(spec, row, state.count)
                 rows[path] = row | {"bound": shaped(spec, given["bound"], row["norm"])}
                 fields = {q: x for q, x in row.items() if spec.hidden or q not in "uv"} | given
+                if "length" in fields:
+                    fields["length"] *= is_busy(spec, model, of_norms=True)
+                if path in model.halves:
+                    fields["precision"] = float(jnp.finfo(weights[path].dtype).eps)
                 step = checkpoint_name(updates[path], f"{LABEL}{name}:before:{path}")
-                jobs.append(
-                    Job(rule(spec), spec, fields | {"weight": weights[path], "update": step})
-                )
+                fields |= {"weight": weights[path], "update": step, "last_bound": row["bound"]}
+                jobs.append(Job(rule(spec), spec, fields))
             elif free is not None and spec.trained and not spec.constrained:
                 jobs.append(free(spec, updates[path], state.count))
         results = run_jobs(jobs, ns_dtype, seed=state.count)
+        hashed = [job.spec for job in jobs if "u" in job.fields and watches(job.spec)]
+        inputs = {job.spec.path: job.fields for job in jobs}
+        results = arrival.checked(hashed, inputs, results, not exact, ns_dtype)
 
         new = zero_frozen(updates, model) | {
             path: found.pop("update") for path, found in results.items() if "update" in found
         }
+        new = rounding.rounded(new, model.halves, state.count, rounding.CONSTRAINT)
         new = {path: x.astype(weights[path].dtype) for path, x in new.items()}
         for path, row in rows.items():
             row |= {q: x.astype(row[q].dtype) for q, x in results[path].items()}
             new[path] = checkpoint_name(new[path], f"{LABEL}{name}:after:{path}")
+        for path in (spec.path for spec in hashed):
+            row, moved = rows[path], weights[path] + new[path]
+            row |= arrival.stamped(*lax.stop_gradient((row["u"], row["v"], moved)))
         return new, pack(model, optax.safe_increment(state.count), rows)
 
     return FlatTransformation(init, update)

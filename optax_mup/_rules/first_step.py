@@ -1,4 +1,4 @@
-"""Warns at `init` of the weights that a constraint's first step would move far."""
+"""Warns at `init` of the weights that are far from a radius which the user has given."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ def warn_if_far(
     specs: Sequence[ParamSpec],
     rows: Mapping[str, Fields],
     in_rms: Callable[[ParamSpec], bool],
-    fixes_norm: bool,
+    scales_up: Callable[[ParamSpec], bool],
 ) -> None:
     """Reads each row's `norm` and `bound` on the host, and does nothing if they are traced."""
     pairs = [(rows[spec.path]["norm"], rows[spec.path]["bound"]) for spec in specs]
@@ -33,7 +33,7 @@ def warn_if_far(
         least = _BELOW_IN_RMS if in_rms(spec) else _BELOW
         if ratio.max() > _ABOVE:
             above[spec.path] = ratio.max()
-        elif fixes_norm and spec.hidden and ratio.min() < least:
+        elif scales_up(spec) and ratio.min() < least:
             below[spec.path] = ratio.min()
     if not above and not below:
         return
@@ -48,9 +48,7 @@ def warn_if_far(
     if below:
         lines.append(f"- Up to the bound, from a norm over bound of: {listed(below, False)}.")
     lines.append(
-        "For a new model, draw the matrices with `mup.initialize` at the same radius. For "
-        "pretrained weights, pass `radius='initial'`. A value that is set on purpose, such as a "
-        "temperature, needs `mup.Rule(constrained=False)`."
-        + (" For projections that start at zero, as in LoRA, use post clip." if below else "")
+        "For a new model, draw the matrices with `mup.initialize` at the same radius. To keep them "
+        "as they are, give no `radius`, or give single ones `mup.Rule(radius='initial')`."
     )
     warnings.warn("\n".join(lines), stacklevel=1)

@@ -14,6 +14,7 @@ import optax
 from jax import Array
 
 from optax_mup._linalg.products import working_dtype
+from optax_mup._rules import rounding
 from optax_mup._spec import Layout, ParamSpec, doubt_warning, specs_of
 from optax_mup._trees import Arrays, Flat, flatten
 
@@ -33,6 +34,12 @@ class Model(NamedTuple):
     extra: dict[str, Any]
     # Parameters that are stepped as one, on a new first axis, under the path of the first.
     stacks: Mapping[str, Sequence[str]] = MappingProxyType({})
+    # The trained parameters of a half type, as they are stored: with no offset.
+    halves: Mapping[str, Any] = MappingProxyType({})
+    # What entered a ready optimizer's chain, before any momentum.
+    gradients: Mapping[str, Any] = MappingProxyType({})
+    # False at a step whose result will be thrown away.
+    sound: Any = True
 
     def weight(self, path: str, user: str) -> Array:
         if not self.weights:
@@ -105,15 +112,29 @@ def with_specs(
     )
 
 
+def _rounded(updates: Arrays, state: Any, model: Model) -> Arrays:
+    """A constraint has rounded its own. The rest are drawn by the decay's count of the steps."""
+    halves = {p: x for p, x in model.halves.items() if not rounding.is_half(updates[p])}
+    count: Any = next(own.count for own in state if isinstance(own, optax.ScaleByScheduleState))
+    return rounding.rounded(updates, halves, count, rounding.OPTIMIZER)
+
+
 def chain(*rules: FlatTransformation) -> FlatTransformation:
     """It has the state of `optax.chain`, computes in float32 or more, and fits the params' type."""
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
         like, states = model.weights or updates, []
+        if not model.weights and any(map(rounding.is_half, updates.values())):
+            raise ValueError(
+                "Steps in half precision would round away unless they are fitted to the weights. "
+                "Call `update(grads, state, params)`."
+            )
         updates = widened(updates, like)
+        model = model._replace(gradients=updates)
         for rule, own in zip(rules, state, strict=True):
             updates, own = rule.update(updates, own, model)
             states.append(own)
+        updates = _rounded(updates, state, model)
         return {path: x.astype(like[path].dtype) for path, x in updates.items()}, tuple(states)
 
     return FlatTransformation(lambda model: tuple(rule.init(model) for rule in rules), update)
@@ -124,7 +145,7 @@ def specs_at_init(
 ) -> tuple[ParamSpec, ...]:
     """With the warning that should come once, and not at every step. `more` adds doubts to it."""
     specs = specs_of(flat, layout)
-    if warning := doubt_warning(flat, layout, specs, more(specs) if more else None):
+    if warning := doubt_warning(flat, specs, more(specs) if more else None):
         warnings.warn(warning, stacklevel=1)
     return specs
 
@@ -143,7 +164,9 @@ def on_trees(rule: FlatTransformation, layout: Layout, by_params: bool = False) 
         steps, weights = flatten(updates), flatten(params)
         tree = weights if by_params and params is not None else steps
         specs = specs_of(tree, layout)
-        model = Model(specs, tree, with_offsets(weights.arrays, specs), extra)
+        trained = {spec.path for spec in specs if spec.trained}
+        halves = {p: x for p, x in weights.arrays.items() if p in trained and rounding.is_half(x)}
+        model = Model(specs, tree, with_offsets(weights.arrays, specs), extra, halves=halves)
         new, state = rule.update(steps.arrays, state, model)
         return steps.replace(new), state
 

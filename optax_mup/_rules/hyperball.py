@@ -8,16 +8,16 @@ from jax import Array
 from optax_mup._checks import Radius
 from optax_mup._engine import Fields, MatrixRule, layer_factors
 from optax_mup._linalg import blocks, products
-from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.constraint import constraint
 from optax_mup._rules.flat import FlatTransformation, at
-from optax_mup._rules.renormalize import retract_rms
+from optax_mup._rules.renormalize import given_a_radius, retract_rms, sphere_numbers
 from optax_mup._rules.states import HiddenRmsState
 from optax_mup._spec import ParamSpec
 
 
-def _step(weight: Array, update: Array, bound: Array, rate: Array, **_: Array) -> Fields:
-    length = rate * bound
-    return retract_rms(weight, length * products.divide(update, blocks.rms(update)), bound)
+def _step(weight: Array, update: Array, bound: Array, rate: Array, **rest: Array) -> Fields:
+    step = rate * bound * products.divide(update, blocks.rms(update))
+    return retract_rms(weight, step, bound=bound, **rest)
 
 
 def hyperball_step(learning_rate: Any, radius: Radius) -> FlatTransformation:
@@ -25,8 +25,8 @@ def hyperball_step(learning_rate: Any, radius: Radius) -> FlatTransformation:
 
     def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
         rate = jnp.asarray(at(learning_rate, count), state["norm"].dtype) * spec.lr_multiplier
-        bound = radius_bound(at(radius, count), spec, state, rms=True)
-        return {"bound": bound, "rate": rate * layer_factors(spec, of_norms=True)}
+        sphere = sphere_numbers(at(radius, count), spec, state, rms=True)
+        return sphere | {"rate": rate * layer_factors(spec, of_norms=True)}
 
     rule = MatrixRule(_step, entrywise=True)
     return constraint(
@@ -35,5 +35,5 @@ def hyperball_step(learning_rate: Any, radius: Radius) -> FlatTransformation:
         lambda _: rule,
         numbers,
         lambda spec: spec.hidden,
-        fixes_norm=True,
+        scales_up=given_a_radius(radius),
     )

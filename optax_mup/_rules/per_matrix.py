@@ -12,6 +12,7 @@ import optax
 from jax import Array
 
 from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs, step_lengths
+from optax_mup._linalg import seldom
 from optax_mup._linalg.routes import FLOAT32
 from optax_mup._rules import closures
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees, zero_frozen
@@ -35,7 +36,7 @@ def _as_given(x: Array, first: Any) -> Array:
 
 def _placed_like(weight: Array, state: Any) -> Fields:
     """`jit` drops an argument that no result depends on, and with it the devices of its mesh."""
-    never = (weight[0, 0] > 1) & (weight[0, 0] < 0)
+    never = seldom.never(weight[0, 0])
     return {"state": jax.tree.map(lambda x: jnp.where(never, jnp.zeros_like(x), x), state)}
 
 

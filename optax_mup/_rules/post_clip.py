@@ -9,15 +9,16 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._engine import Fields
+from optax_mup._engine import Fields, MatrixRule
 from optax_mup._linalg import blocks, clip
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules import shrinking
+from optax_mup._rules.arrival import told
 from optax_mup._rules.constraint import constraint, radius_bound
 from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, at, every, on_trees
 from optax_mup._rules.shrinking import Method, Shrinking
-from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 NAME = "spectral_post_clip"
 
@@ -38,16 +39,26 @@ def _clip_matrix(
     return found | {"update": update, "norm": jnp.minimum(found["norm"], bound)}
 
 
-def clip_blocks(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
+def clip_blocks(
+    weight: Array, update: Array, bound: Array, last_bound: Array, **_: Array
+) -> Fields:
     moved = weight + update
-    norm = jnp.minimum(blocks.norm(moved), bound)
+    norm = told(jnp.minimum(blocks.norm(moved), bound), blocks.norm(weight), last_bound)
     return {"update": update - blocks.above(moved, bound), "norm": norm}
 
 
-def _clip_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
+def _clip_rms(weight: Array, update: Array, bound: Array, last_bound: Array, **_: Array) -> Fields:
     moved = weight + update
     norm = blocks.rms(moved)
-    return {"update": update - clip.excess(norm, bound) * moved, "norm": jnp.minimum(norm, bound)}
+    update -= clip.excess(norm, bound) * moved
+    return {
+        "update": update,
+        "norm": told(jnp.minimum(norm, bound), blocks.rms(weight), last_bound),
+    }
+
+
+def clip_rule(how: Shrinking) -> Callable[[ParamSpec], MatrixRule]:
+    return how.rule(_clip_matrix, clip_blocks, _clip_rms)
 
 
 def post_clip(radius: Radius, how: Shrinking, applies: Selector = every) -> FlatTransformation:
@@ -67,12 +78,12 @@ def clip_at(
     def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
         return {"bound": bound(spec, state, count)}
 
-    rule = how.rule(_clip_matrix, clip_blocks, _clip_rms)
-    return constraint(NAME, how.state_type, rule, numbers, applies, how.k, how.ns_dtype)
+    given = (NAME, how.state_type, clip_rule(how), numbers, applies, how.k, how.ns_dtype)
+    return constraint(*given, exact=how.method in ("matmul", "svd"))
 
 
 def spectral_post_clip(
-    radius: Radius = DEFAULT_RADIUS,
+    radius: Radius = None,
     *,
     method: Method = "matmul",
     k: int | None = None,
@@ -88,6 +99,7 @@ def spectral_post_clip(
 
     Args:
       radius: the bound in units, a schedule, or "initial" for each parameter's norm at `init`.
+        None is 2, or that norm where it is larger.
       method: "matmul" and "svd" keep the bound. "rms" keeps it in the RMS norm only. "top_k",
         "top_1_repeated" and "two_msign" promise nothing: a Muon step raises every singular value
         at once, and the two-msign identity is only as exact as its msigns.

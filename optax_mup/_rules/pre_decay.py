@@ -10,14 +10,22 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._engine import Fields, layer_factors, per_piece
-from optax_mup._linalg import blocks, products, shrink
+from optax_mup._linalg import blocks, clip, products, shrink
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules import norms, shrinking
 from optax_mup._rules.constraint import constraint, radius_bound
-from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, at, every, on_trees
+from optax_mup._rules.flat import (
+    FlatTransformation,
+    Selector,
+    Transformation,
+    at,
+    every,
+    none,
+    on_trees,
+)
 from optax_mup._rules.shrinking import Method, Shrinking
-from optax_mup._spec import LayoutLike, ParamSpec, as_layout
+from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
 
 def _decayed(update: Array, found: Fields, bound: Array, least_bound: Array, **_: Array) -> Fields:
@@ -28,24 +36,36 @@ def _decayed(update: Array, found: Fields, bound: Array, least_bound: Array, **_
     }
 
 
+def _cut(sigma: Array, fraction: Array, bound: Array, **rest: Array) -> Array:
+    """The share of the norm to remove, with up to one rounding of any excess over the bound.
+
+    A decay only balances the step, so in a half type the roundings of many steps would add up.
+    """
+    if "precision" not in rest:
+        return fraction
+    excess = jnp.minimum(clip.excess(sigma, bound), rest["precision"])
+    return fraction + (1 - fraction) * jnp.where(bound > 0, excess, 0)
+
+
 def _decay_matrix(
     how: Shrinking,
     route: Route,
     weight: Array,
     update: Array,
-    fraction: Array,
     v: Array,
     seed: Array,
     **rest: Array,
 ) -> Fields:
     options = (how.warm(v), seed, how.method, how.estimator, how.ns_steps)
-    removed, top = shrink.shrink(route, weight, lambda _: fraction, *options)
+    removed, top = shrink.shrink(route, weight, lambda sigma: _cut(sigma, **rest), *options)
     return _decayed(update - removed, how.found(top), **rest)
 
 
-def _decay_blocks(weight: Array, update: Array, fraction: Array, **rest: Array) -> Fields:
-    removed = blocks.top_fraction(weight, fraction)
-    return _decayed(update - removed, {"norm": blocks.norm(weight)}, **rest)
+def _decay_blocks(weight: Array, update: Array, **rest: Array) -> Fields:
+    # Rounding parts blocks of equal length, and all would wait for the last to be rounded down.
+    norm, tie = blocks.norm(weight), 2 * rest.get("precision", 0.0) / weight.shape[1] ** 0.5
+    removed = blocks.top_fraction(weight, _cut(norm, **rest), tie)
+    return _decayed(update - removed, {"norm": norm}, **rest)
 
 
 def _decay_rms(weight: Array, update: Array, fraction: Array, **rest: Array) -> Fields:
@@ -65,12 +85,16 @@ def check_decay(learning_rate: optax.ScalarOrSchedule, weight_decay: Any) -> Non
 
 def pre_decay(
     learning_rate: optax.ScalarOrSchedule,
-    weight_decay: optax.ScalarOrSchedule | Literal["initial"],
+    weight_decay: optax.ScalarOrSchedule | Literal["initial"] | None,
     how: Shrinking,
     applies: Selector = every,
 ) -> FlatTransformation:
-    """With "initial", each parameter decays at the rate that makes its first norm the bound."""
-    check_decay(learning_rate, 0.0 if isinstance(weight_decay, str) else weight_decay)
+    """With "initial", each parameter decays at the rate that makes its first norm the bound.
+
+    With None only those do that start above the default radius.
+    """
+    known = 1 / DEFAULT_RADIUS if weight_decay is None else weight_decay
+    check_decay(learning_rate, 0.0 if isinstance(known, str) else known)
 
     def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
         dtype = state["norm"].dtype
@@ -83,6 +107,9 @@ def pre_decay(
             decay = jnp.asarray(1 / spec.radius, dtype)
         elif spec.radius == "initial" or isinstance(weight_decay, str):
             decay = growth / radius_bound("initial", spec, state, how.rms)
+        elif weight_decay is None:
+            first = jnp.maximum(state["norm"], DEFAULT_RADIUS * growth)
+            decay = growth / state.get("bound", first)
         else:
             decay = jnp.asarray(at(weight_decay, count), dtype)
         earlier = state.get("bound", 0)
@@ -91,14 +118,16 @@ def pre_decay(
         bound = jnp.where(decay == 0, 0, jnp.maximum(earlier, balance))
         # A fixed decay promises max(‖W₀‖, step / λ) for good. One that may rise lets the bound
         # follow the norm down, or else the first step of a warm-up would set it.
-        least = bound if isinstance(weight_decay, Real | str) else balance
+        least = bound if isinstance(weight_decay, Real | str | None) else balance
         rate = jnp.asarray(at(learning_rate, count), dtype) * spec.lr_multiplier
         rate *= layer_factors(spec, of_norms=True)
         return {"bound": bound, "least_bound": least, "fraction": jnp.clip(rate * decay, 0, 1)}
 
     rule = how.rule(_decay_matrix, _decay_blocks, _decay_rms)
     name, state = "spectral_pre_decay", how.state_type
-    return constraint(name, state, rule, numbers, applies, how.k, how.ns_dtype, learning_rate)
+    given = (name, state, rule, numbers, applies, how.k, how.ns_dtype, learning_rate)
+    # Its norm is always that of the weights that arrived.
+    return constraint(*given, watches=none)
 
 
 def spectral_pre_decay(

@@ -6,11 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
 from optax_mup._engine import spread
+from optax_mup._linalg.products import working_dtype
+from optax_mup._rules import rounding
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 from optax_mup._spec.param import piece_labels
@@ -88,9 +90,13 @@ def qk_clip(
         listed = [specs[path] for path in given]
         for path, spec in ((spec.path, spec) for spec in listed if spec.trained):
             query = _fused_query(spec, listed) if fused else np.ones(sum(spec.out_sizes), bool)
-            cut = _cut(spec, jnp.asarray(given[path]), cap, query)
-            moved = model.weight(path, "qk_clip") + updates[path]
-            new[path] = (updates[path] - cut * moved).astype(updates[path].dtype)
+            largest = jnp.asarray(given[path])
+            cut = _cut(spec, largest.astype(working_dtype(largest.dtype)), cap, query)
+            step = {path: updates[path] - cut * (model.weight(path, "qk_clip") + updates[path])}
+            # It counts no steps, but the logits differ at each.
+            turn = lax.bitcast_convert_type(jnp.max(largest).astype(jnp.float32), jnp.uint32)
+            step = rounding.rounded(step, model.halves, turn, rounding.CONSTRAINT)
+            new[path] = step[path].astype(updates[path].dtype)
         return new, state
 
     return on_trees(FlatTransformation(lambda _: optax.EmptyState(), update), as_layout(layout))

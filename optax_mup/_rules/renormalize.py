@@ -12,21 +12,44 @@ from optax_mup._engine import SOLVER_PADDING, Fields, MatrixRule
 from optax_mup._linalg import blocks, clip, products, top
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
-from optax_mup._rules.constraint import constraint, radius_bound
-from optax_mup._rules.flat import FlatTransformation, Transformation, at, on_trees
+from optax_mup._rules.arrival import told
+from optax_mup._rules.constraint import constraint, is_given, radius_bound
+from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, at, on_trees
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.states import HiddenRmsState, SpectralState
-from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 Norm = Literal["spectral", "rms"]
 
+# Two measurements of one matrix agree to this share of its norm, on any route.
+_MEASURED_TO = 1e-4
 
-def _land(weight: Array, update: Array, norm: Array, bound: Array) -> Fields:
-    """The update that takes `weight + update`, whose norm is `norm`, to the bound."""
-    growth = products.divide(bound - norm, norm)
+
+def sphere_numbers(radius: Radius, spec: ParamSpec, state: Fields, rms: bool) -> dict[str, Any]:
+    """The `bound`, and the last step's `gap` to it as a share, which a given radius leaves at 0."""
+    bound = radius_bound(radius, spec, state, rms)
+    return {"bound": bound, "gap": 0.0 if is_given(radius, spec) else 1 - state["norm"] / bound}
+
+
+def given_a_radius(radius: Radius) -> Selector:
+    return lambda spec: spec.hidden and is_given(radius, spec)
+
+
+def is_growing(gap: Array, precision: Any = 0.0, **_: Array) -> Array:
+    """Whether a matrix has yet to reach the sphere. Once it has, its stored norm is the bound."""
+    return gap > _MEASURED_TO + precision / 4
+
+
+def _land(
+    weight: Array, update: Array, moved: Array, bound: Array, precision: Any = 0.0, **rest: Array
+) -> Fields:
+    """The update that takes `weight + update`, whose norm is `moved`, to the bound."""
+    short = is_growing(precision=precision, **rest) & (moved < bound)
+    growth = products.divide(bound - moved, moved)
     # Chasing the rounding error of the norm would move weights that are not being trained.
-    growth = jnp.where(jnp.abs(growth) <= clip.noise_floor(norm), 0, growth)
-    return {"update": update + growth * (weight + update), "norm": jnp.sign(norm) * bound}
+    noise = jnp.abs(growth) <= clip.noise_floor(moved) + precision / 4
+    update += jnp.where(short | noise, 0, growth) * (weight + update)
+    return {"update": update, "norm": jnp.where(short, moved, jnp.sign(moved) * bound)}
 
 
 def retract(
@@ -34,17 +57,17 @@ def retract(
     route: Route,
     weight: Array,
     update: Array,
-    bound: Array,
     v: Array,
     seed: Array,
-    **_: Array,
+    **rest: Array,
 ) -> Fields:
     sigma, u, v = top.top_triplet(route, weight + update, v, seed, estimator)
-    return _land(weight, update, sigma, bound) | {"u": u, "v": v}
+    return _land(weight, update, sigma, **rest) | {"u": u, "v": v}
 
 
-def retract_rms(weight: Array, update: Array, bound: Array, **_: Array) -> Fields:
-    return _land(weight, update, blocks.rms(weight + update), bound)
+def retract_rms(weight: Array, update: Array, **rest: Array) -> Fields:
+    landed = _land(weight, update, blocks.rms(weight + update), **rest)
+    return landed | {"norm": told(landed["norm"], blocks.rms(weight), rest["last_bound"])}
 
 
 def rescale(
@@ -58,18 +81,18 @@ def rescale(
     hidden = MatrixRule(retract_rms, entrywise=True) if rms else spectral
 
     def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
-        return {"bound": radius_bound(at(radius, count), spec, state, rms and spec.hidden)}
+        return sphere_numbers(at(radius, count), spec, state, rms and spec.hidden)
 
     def rule(spec: ParamSpec) -> MatrixRule:
         return hidden if spec.hidden else MatrixRule(clip_blocks)
 
     state = HiddenRmsState if rms else SpectralState
-    storage = _checks.ns_dtype(ns_dtype)
-    return constraint("renormalize", state, rule, numbers, ns_dtype=storage, fixes_norm=True)
+    storage, given = _checks.ns_dtype(ns_dtype), given_a_radius(radius)
+    return constraint("renormalize", state, rule, numbers, ns_dtype=storage, scales_up=given)
 
 
 def renormalize(
-    radius: Radius = DEFAULT_RADIUS,
+    radius: Radius = None,
     *,
     norm: Norm = "spectral",
     estimator: Estimator = "krylov",
@@ -81,7 +104,7 @@ def renormalize(
     It goes last in a chain, after `optax.scale_by_learning_rate`, and needs `params`.
 
     Args:
-      radius: the norm in units, a schedule, or "initial" for each parameter's norm at `init`.
+      radius: as for `spectral_sphere_retract`.
       norm: "spectral" or "rms", for hidden matrices. Other roles are clipped in their own norms.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.
       ns_dtype: the storage type of that search, as for `msign`.

@@ -2,6 +2,7 @@
 
 from typing import Any, get_args
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import DTypeLike
@@ -14,13 +15,13 @@ from optax_mup._linalg.msign import DEFAULT_STEPS
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.tangent import Solver, tangent_direction
 from optax_mup._linalg.top import Estimator
-from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.constraint import constraint
 from optax_mup._rules.flat import FlatTransformation, Transformation, at, every, on_trees
 from optax_mup._rules.post_clip import clip_blocks
-from optax_mup._rules.renormalize import retract
+from optax_mup._rules.renormalize import given_a_radius, is_growing, retract, sphere_numbers
 from optax_mup._rules.states import SphereState
 from optax_mup._rules.steepest import steepest_job
-from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
+from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
 
 def _step_matrix(
@@ -37,13 +38,15 @@ def _step_matrix(
     **rest: Array,
 ) -> Fields:
     # The input is −M, already downhill. Solving with −Θ too gives the paper's multiplier and h.
-    tangent = tangent_direction(route, update, -u, v, multiplier, solver, ns_steps)
+    # Inside the sphere there is no normal, since a tangent step would never get there.
+    normal = jnp.where(is_growing(**rest), 0, -u)
+    tangent = tangent_direction(route, update, normal, v, multiplier, solver, ns_steps)
     landed = retract(estimator, route, weight, length * tangent.direction, v=v, **rest)
     return landed | {"multiplier": tangent.multiplier, "residual": tangent.residual}
 
 
-def _step_blocks(weight: Array, update: Array, length: Array, bound: Array, **_: Array) -> Fields:
-    return clip_blocks(weight, length * blocks.sign(update), bound)
+def _step_blocks(weight: Array, update: Array, length: Array, **rest: Array) -> Fields:
+    return clip_blocks(weight, length * blocks.sign(update), **rest)
 
 
 def sphere(
@@ -68,7 +71,7 @@ def sphere(
 
     def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
         length = at(learning_rate, count) * step_lengths(spec).astype(state["norm"].dtype)
-        return {"bound": radius_bound(at(radius, count), spec, state, rms=False), "length": length}
+        return sphere_numbers(at(radius, count), spec, state, rms=False) | {"length": length}
 
     def rule(spec: ParamSpec) -> MatrixRule:
         return hidden if spec.hidden else others
@@ -88,13 +91,13 @@ def sphere(
         storage,
         learning_rate,
         unbound,
-        fixes_norm=True,
+        scales_up=given_a_radius(radius),
     )
 
 
 def spectral_sphere_retract(
     learning_rate: optax.ScalarOrSchedule,
-    radius: Radius = DEFAULT_RADIUS,
+    radius: Radius = None,
     *,
     solver: Solver = "subspace",
     estimator: Estimator = "krylov",
@@ -110,6 +113,8 @@ def spectral_sphere_retract(
     Args:
       learning_rate: the step's spectral norm in units, whatever the radius.
       radius: the norm in units, a schedule, or "initial" for each parameter's norm at `init`.
+        None is 2, or that norm where it is larger. With either of those two, a matrix inside the
+        sphere takes plain steps until it gets there. With a number it lands there at once.
       solver: "subspace" finds the tangent direction with one full-size msign. "bisection" is the
         paper's search, with about ten. "none" is MuonSphere, whose step is not tangent.
       estimator: "krylov" or "power", the warm-started search for the top singular vectors.

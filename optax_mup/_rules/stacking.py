@@ -84,7 +84,8 @@ def as_scanned(model: Model, stacks: Stacks) -> Model:
 
     merged = {path for paths in stacks.values() for path in paths[1:]}
     specs = tuple(scanned(spec) for spec in model.specs if spec.path not in merged)
-    return model._replace(specs=specs, weights=_stacked(model.weights, stacks), stacks=stacks)
+    weights, halves = (_stacked(dict(each), stacks) for each in (model.weights, model.halves))
+    return model._replace(specs=specs, weights=weights, halves=halves, stacks=stacks)
 
 
 def _map_mirrors(function: Callable[..., Any], *states: Any) -> Any:

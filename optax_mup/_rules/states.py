@@ -96,6 +96,12 @@ class LedgerState(NamedTuple):
     shapes: Any
 
 
+class GuardState(NamedTuple):
+    """Of the recipe. It counts the gradients that were not finite."""
+
+    skipped: Array
+
+
 class RelativeState(NamedTuple):
     """Of `fine_tune`. `size` is what multiplies each step: the first norm in units, or a floor."""
 

@@ -30,6 +30,7 @@ from optax_mup._rules.flat import (
     on_trees,
     zero_frozen,
 )
+from optax_mup._rules.idle import is_busy
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 from optax_mup._trees import Arrays
 
@@ -66,7 +67,7 @@ def scale_to_units(
             if spec.trained and adam(spec):
                 new[spec.path] = new[spec.path] * adam_factors(spec)
             elif spec.trained and steepest(spec):
-                jobs.append(steepest_job(spec, new[spec.path], 1.0, steps))
+                jobs.append(steepest_job(spec, new[spec.path], is_busy(spec, model), steps))
         signs = run_jobs(jobs, storage)
         return new | {p: sign["update"].astype(new[p].dtype) for p, sign in signs.items()}, state
 

@@ -28,9 +28,11 @@ from optax_mup._engine import (
     step_lengths,
 )
 from optax_mup._linalg.routes import Route
+from optax_mup._linalg.seldom import never
 from optax_mup._linalg.whiten import LONGEST_STEP, block_side, whitened_sign
 from optax_mup._rules.constraint import no_entry
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees, zero_frozen
+from optax_mup._rules.idle import is_busy
 from optax_mup._rules.states import WhiteningState
 from optax_mup._rules.steepest import step_factors
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
@@ -111,8 +113,7 @@ def _identity(spec: ParamSpec, weight: Array) -> Array:
     row = along(spec.in_axes, _in_each_piece(spec.in_sizes, 1))
     column = along(spec.out_axes, _in_each_piece(columns, spec.interleave))
     ones = jnp.remainder(row, sides.astype(np.int32)[piece_index(spec)]) == column
-    never = (like > 1) & (like < 0)
-    return (ones | never).astype(jnp.float64 if weight.dtype == jnp.float64 else jnp.float16)
+    return (ones | never(like)).astype(jnp.float64 if weight.dtype == jnp.float64 else jnp.float16)
 
 
 def _step(ns_steps: int, route: Route, update: Array, whitener: Array, refresh: Array) -> Fields:
@@ -148,8 +149,9 @@ def whiten(ns_steps: int | None, ns_dtype: DTypeLike | None) -> FlatTransformati
             if whitener is None or whitener.shape != _shape(spec):
                 raise no_entry("scale_by_whitened_msign", spec.path)
             fields = {"update": updates[spec.path], WHITENER: whitener}
-            jobs.append(Job(rule, spec, fields, step_factors(spec)))
-        found = run_jobs(jobs, storage, refresh=state.count % _REFRESH_PERIOD == 0)
+            jobs.append(Job(rule, spec, fields, is_busy(spec, model) * step_factors(spec)))
+        refresh = (state.count % _REFRESH_PERIOD == 0) & model.sound
+        found = run_jobs(jobs, storage, refresh=refresh)
         new = {path: own["update"].astype(updates[path].dtype) for path, own in found.items()}
         whiteners = {path: own[WHITENER] for path, own in found.items()}
         whiteners = stored.replace(kept_in_place(whiteners, stored.arrays))

@@ -12,7 +12,7 @@ from optax_mup._spec.param import ParamSpec
 from optax_mup._spec.patterns import Patterns, match
 from optax_mup._spec.rules import Rule
 from optax_mup._tables import some
-from optax_mup._trees import Flat, prefixes
+from optax_mup._trees import Flat
 
 _INFER = "`layout=mup.infer_layout(forward, params, batch)`"
 
@@ -87,20 +87,8 @@ def _headless(flat: Flat, specs: Sequence[ParamSpec]) -> list[str]:
     ]
 
 
-def _idle_rules(flat: Flat, layout: Layout) -> list[str]:
-    """None is no rule but a leaf of Optax's dimension numbers, so nothing else checks its path."""
-    rules = layout.rules if isinstance(layout.rules, Mapping) else {}
-    if not (idle := [str(key) for key, rule in rules.items() if rule is None]) or not flat.arrays:
-        return []
-    known = {prefix for path in (*flat.arrays, *flat.masked) for prefix in prefixes(path)}
-    known |= set(map(str, flat.tree)) if isinstance(flat.tree, Mapping) else set()
-    idle = [repr(key) for key in idle if key not in known]
-    text = f"The layout has None for {some(idle)}, where no parameter is. Correct or remove it."
-    return [text] if idle else []
-
-
 def doubt_warning(
-    flat: Flat, layout: Layout, specs: Sequence[ParamSpec], more: Mapping[str, str] | None = None
+    flat: Flat, specs: Sequence[ParamSpec], more: Mapping[str, str] | None = None
 ) -> str:
     """Empty if there is nothing to warn of. `more` holds further doubts by path."""
     groups = collections.defaultdict(list)
@@ -122,4 +110,4 @@ def doubt_warning(
         ]
     elif headless:
         headless = [f"{headless[0]} Or pass {_INFER}, which finds a tied head and scales it."]
-    return "\n".join([*headless, *lines, *_idle_rules(flat, layout)])
+    return "\n".join([*headless, *lines])

@@ -11,7 +11,7 @@ from optax.contrib import MuonDimensionNumbers
 
 from optax_mup._spec.param import Role
 from optax_mup._spec.rules import Rule, as_rule, merge, wrong_layout
-from optax_mup._trees import path_of, prefixes
+from optax_mup._trees import Flat, path_of, prefixes
 
 BY_ROLE = "role:"
 _ROLES = [BY_ROLE + role for role in get_args(Role)]
@@ -64,6 +64,17 @@ def _no_match(pattern: str, paths: Sequence[str]) -> ValueError:
         f"The layout's pattern {pattern!r} matches no parameter. The nearest paths are {near}; "
         "`mup.describe(params)` lists them all."
     )
+
+
+def require_paths(rules: Any, flat: Flat) -> None:
+    """None and {} hold no rule, so `match` never sees their keys. Optax's trees may hold them."""
+    given = rules.items() if isinstance(rules, Mapping) and flat.arrays else ()
+    if not (blank := [str(key) for key, rule in given if rule is None or rule == {}]):
+        return
+    paths = [*flat.arrays, *flat.masked]
+    known = {prefix for path in paths for prefix in prefixes(path)}
+    known |= set(map(str, flat.tree)) if isinstance(flat.tree, Mapping) else set()
+    match(Patterns(tuple((key, Rule()) for key in blank if key not in known)), paths, {})
 
 
 def match(patterns: Patterns, paths: Sequence[str], roles: Mapping[str, Role]) -> dict[str, Rule]:

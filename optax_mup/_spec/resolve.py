@@ -18,7 +18,7 @@ from optax_mup._spec.names.read import NO_RULE
 from optax_mup._spec.names.stacks import with_own_axes
 from optax_mup._spec.outline import Outline, outline
 from optax_mup._spec.param import DEFAULT_SCALES, ParamSpec, Shape
-from optax_mup._spec.patterns import Patterns
+from optax_mup._spec.patterns import Patterns, require_paths
 from optax_mup._spec.readings import FROZEN, read_all, suggestions, unclear_in
 from optax_mup._spec.rules import Rule, Split
 from optax_mup._spec.traced import BRANCHES, Traced
@@ -43,6 +43,7 @@ def resolve(params: Any, *, layout: LayoutLike = None) -> dict[str, ParamSpec]:
 def specs_of(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
     if not flat.arrays:
         return ()
+    require_paths(layout.rules, flat)
     dtypes = tuple(array.dtype for array in flat.arrays.values())
     own = outline(flat)
     # `nnx.Optimizer` hides the module, and all must read alike, so its types only raise doubts.

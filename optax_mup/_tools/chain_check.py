@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from optax_mup._engine import adam_factors
+from optax_mup._rules.rounding import is_half
 from optax_mup._rules.steepest import scale_by_msign
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout, specs_of
 from optax_mup._tables import Text
@@ -20,6 +21,8 @@ from optax_mup._trees import flatten
 _STEPS = (0, 1, 10, 100, 1_000, 10_000, 100_000)
 # The probe's global norm: below any threshold of gradient clipping, and far above Adam's epsilon.
 _PROBE_NORM = 1e-2
+# A decay that is added to the gradient can drown that probe, but not this multiple of it.
+_LOUD = 2**13
 _SAME_DIRECTION = 0.98
 _RATE_TOLERANCE = 0.05
 # An answer to the gradient that is a smaller share of the whole update may be rounding error.
@@ -63,6 +66,12 @@ def _check_order(run: Run, moment: Moment) -> None:
 def _answer(pair: Sequence[Run], path: str) -> np.ndarray:
     """The difference leaves out what does not depend on the gradient, such as weight decay."""
     return (pair[0].step(path) - pair[1].step(path)) / 2
+
+
+def _descends(pair: Sequence[Run], path: str, probe: Arrays) -> bool:
+    moved = _answer(pair, path)
+    clear = np.linalg.norm(moved) > _LEAST_SHARE * np.linalg.norm(pair[0].step(path))
+    return bool(clear and np.vdot(moved, probe[path]) < 0)
 
 
 def _check_sign(pair: Sequence[Run], path: str, gradient: np.ndarray) -> None:
@@ -234,6 +243,9 @@ def check_chain(
     """
     params = params.fast if isinstance(params, optax.LookaheadParams) else params
     flat, rng = flatten(params), np.random.default_rng(0)
+    # The rounding of half-precision weights would drown the small steps that are compared here.
+    params = flat.replace({p: x.astype(np.float32) for p, x in flat.arrays.items() if is_half(x)})
+    flat = flatten(params)
     specs = [spec for spec in specs_of(flat, as_layout(layout)) if spec.trained]
     size = _PROBE_NORM / max(sum(x.size for x in flat.arrays.values()), 1) ** 0.5
     probe = {p: size * rng.standard_normal(x.shape, np.float32) for p, x in flat.arrays.items()}
@@ -252,16 +264,20 @@ def check_chain(
         _check_order(up, moment)
         # A later average changes only a second update, and a later clip only a large one.
         _check_order(prober.run(probe, -1, moment, up.state, far=True), moment)
-    for pair in pairs.values():
+    moves = False
+    for moment, pair in pairs.items():
+        times = 1 if all(_descends(pair, spec.path, probe) for spec in specs) else _LOUD
+        if times != 1:
+            pair = (prober.run(probe, times, moment), prober.run(probe, -times, moment))
         for spec in specs:
-            _check_sign(pair, spec.path, wide(probe[spec.path]))
+            _check_sign(pair, spec.path, times * wide(probe[spec.path]))
+            moves |= bool(_answer(pair, spec.path).any())
     passages = pairs[moments[0]][0].passages
     rates = _Rates(prober, probe, {path: wide(x) for path, x in signs.items()}, pairs)
     for spec in specs:
         if spec.hidden and all(spec.path in up.passages for up, _ in pairs.values()):
             rates.check(spec)
 
-    moves = any(_answer(pair, spec.path).any() for pair in pairs.values() for spec in specs)
     sign = "The chain descends." if moves else "The chain's first step is zero, so it has no sign."
     names = dict.fromkeys(passage.name for own in passages.values() for passage in own)
     order = f"Last come {', '.join(names)}." if names else "No constraint was seen."

@@ -89,7 +89,7 @@ def describe(params: Any, *, layout: LayoutLike = None) -> str:
     """
     flat, layout = flatten(params), as_layout(layout)
     specs = specs_of(flat, layout)
-    warning = doubt_warning(flat, layout, specs)
+    warning = doubt_warning(flat, specs)
     roles = {spec.role for spec in specs}
     if any(spec.traced for spec in specs):
         notes = [_factors(specs)]

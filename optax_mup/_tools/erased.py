@@ -15,7 +15,7 @@ from optax_mup._tools import presets
 from optax_mup._trees import Arrays, is_readable
 
 _SET = (
-    "Redrawn, although it looks set on purpose, as zeros or a sine table are. "
+    "Redrawn, although it looks set on purpose, as a matrix of one number is. "
     "`mup.Rule(radius='initial')` keeps its values, and `frozen=True` keeps them for good"
 )
 _SMALL_QUERY = (
@@ -28,7 +28,7 @@ _SMALL = 0.55
 
 @functools.partial(jax.jit, static_argnums=0)
 def _summary(spec: ParamSpec, x: Array) -> tuple[Array, Array, Array]:
-    """Whether it looks set, whether it is constant, and its mean square."""
+    """Whether `initialize` keeps it, whether it is constant, and its mean square."""
     mean_square = jnp.mean(jnp.square(x.astype(working_dtype(x.dtype))))
     return presets.is_set(spec, x), presets.are_placeholders([x]), mean_square
 
@@ -51,9 +51,9 @@ def erased(drawn: Sequence[ParamSpec], arrays: Arrays) -> dict[str, str]:
 
     doubts = {}
     for path, (is_set, constant, _) in found.items():
-        if specs[path].reason == "set by a rule":
+        if is_set or specs[path].reason == "set by a rule":
             continue
-        if is_set or constant:
+        if constant:
             doubts[path] = _SET
         elif (key := key_path(path)) in found and key and size(path) < _SMALL * size(key):
             doubts[path] = _SMALL_QUERY

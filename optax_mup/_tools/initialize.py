@@ -55,9 +55,9 @@ def initialize(
     frozen leaves and those with `Rule(radius="initial")` keep their values. An NNX module gives a
     new module.
 
-    With a layout from `infer_layout`, a gain that holds a muP factor starts at that factor. What
-    the model's author set on purpose is kept: matrices of zeros, sine tables, and values such as
-    temperatures. By names alone such matrices are redrawn, and outside `jit` a warning names them.
+    Matrices of zeros and sine tables are kept, unless every matrix is constant. With a layout from
+    `infer_layout`, a gain that holds a muP factor starts at that factor, and other values that the
+    model's author set on purpose are kept too.
 
     Example:
       >>> import jax, jax.numpy as jnp, optax_mup as mup
@@ -102,10 +102,9 @@ def initialize(
     placed = {path: _placement(x) for path, x in old.items()}
     noise = jax.jit(lambda key: {p: draw(key, p) for p in old}, out_shardings=placed)(key)
     new = jax.jit(resize, out_shardings=placed)(noise, radius)
-    if any(spec.traced for spec in every):
-        scaled = [spec for spec in every if spec.path not in old and presets.is_scaled(spec)]
-        given = {spec.path: flat.arrays[spec.path] for spec in specs + scaled}
-        placed = {path: _placement(x) for path, x in given.items()}
-        given = {path: x for path, x in given.items() if not isinstance(x, jax.ShapeDtypeStruct)}
-        new = jax.jit(partial(presets.merge, specs, scaled), out_shardings=placed)(given, new)
+    scaled = [spec for spec in every if spec.path not in old and presets.is_scaled(spec)]
+    given = {spec.path: flat.arrays[spec.path] for spec in specs + scaled}
+    placed = {path: _placement(x) for path, x in given.items()}
+    given = {path: x for path, x in given.items() if not isinstance(x, jax.ShapeDtypeStruct)}
+    new = jax.jit(partial(presets.merge, specs, scaled), out_shardings=placed)(given, new)
     return replace_in_model(params, flat, new)

@@ -63,6 +63,6 @@ def merge(
     """The `new` draws, but for what was set on purpose, and the `scaled` gains and biases."""
     known = [spec for spec in drawn if spec.path in given]
     real = ~are_placeholders([given[spec.path] for spec in known])
-    kept = {spec.path: real & is_set(spec, given[spec.path]) for spec in known if spec.traced}
+    kept = {spec.path: real & is_set(spec, given[spec.path]) for spec in known}
     new = new | {path: jnp.where(keep, given[path], new[path]) for path, keep in kept.items()}
     return new | {spec.path: _rescaled(spec, given[spec.path]) for spec in scaled}

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from optax_mup import _checks
 from optax_mup._rules import norms, packing
 from optax_mup._rules.flat import with_offsets
-from optax_mup._rules.states import LedgerState, PerMatrixState, State, in_rms
+from optax_mup._rules.states import GuardState, LedgerState, PerMatrixState, State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout, specs_of
 from optax_mup._tables import Rows, table
 from optax_mup._trees import flatten
@@ -24,7 +24,8 @@ class Diagnostics(NamedTuple):
 
     # The absolute bound in force, which is infinite if there is none.
     bound: Array
-    # The solver's own estimate. For pre decay it is of the weights before the last step.
+    # The solver's own estimate, after the last step. It is of the weights before that step for pre
+    # decay, and wherever those were above their bound.
     norm: Array
     # The top singular vectors of a hidden matrix: `uᵀWv = σ₁`, with W as (in, out).
     u: Array | None = None
@@ -41,13 +42,21 @@ def _rows(state: State) -> dict[str, dict[str, Array]]:
     return {path: {name: own[path] for name, own in stored.items()} for path in stored["bound"]}
 
 
-def _constraints(opt_state: Any) -> Iterator[tuple[type[State], str, Diagnostics]]:
-    """Every constraint's entry for every parameter, in the order of the chain."""
+def _states(opt_state: Any) -> list[Any]:
     if hasattr(opt_state, "opt_state"):  # An `nnx.Optimizer` or a `TrainState`.
         opt_state = opt_state.opt_state
-    for state in jax.tree.leaves(
-        opt_state, is_leaf=lambda x: isinstance(x, State | PerMatrixState)
-    ):
+    return jax.tree.leaves(opt_state, lambda x: isinstance(x, State | PerMatrixState | GuardState))
+
+
+def _skipped(opt_state: Any) -> Array | None:
+    """The most of any recipe in it, since `optax.partition` may hold several."""
+    counts = jax.tree.leaves([x for x in _states(opt_state) if isinstance(x, GuardState)])
+    return jnp.max(jnp.stack(counts)) if counts else None
+
+
+def _constraints(opt_state: Any) -> Iterator[tuple[type[State], str, Diagnostics]]:
+    """Every constraint's entry for every parameter, in the order of the chain."""
+    for state in _states(opt_state):
         if isinstance(state, State):
             for path, row in _rows(state).items():
                 bound = jnp.where(row["bound"] == 0, jnp.inf, row["bound"])
@@ -60,7 +69,8 @@ def diagnostics(opt_state: Any) -> dict[str, Diagnostics]:
     """The `bound`, `norm`, `u`, `v`, `multiplier` and `residual` of each constrained parameter.
 
     It costs nothing and works under `jit`. It looks through any wrappers, and reports the last
-    constraint of a chain. `norm` is the solver's own estimate; `norm_report` measures afresh.
+    constraint of a chain. `norm` is the solver's own estimate; `norm_report` measures afresh. If
+    the weights that the last `update` was given broke their bound, it is their norm.
     """
     return {path: entry for _, path, entry in _constraints(opt_state)}
 
@@ -70,7 +80,8 @@ def scalar_diagnostics(opt_state: Any) -> dict[str, Array]:
 
     `ratio/PATH` is each constrained parameter's norm over its bound, and `worst_ratio` the largest
     of those. On a sphere there are also `multiplier/PATH` and `residual/PATH`, as magnitudes. Each
-    is the largest over a parameter's slices and pieces. With no constraint the dict is empty.
+    is the largest over a parameter's slices and pieces. The recipe adds `skipped_steps`, the number
+    of gradients so far that were not finite. With no constraint the dict is empty.
 
     The norms are the solvers' own estimates, so they cost nothing. `norm_report` measures afresh.
 
@@ -87,6 +98,8 @@ def scalar_diagnostics(opt_state: Any) -> dict[str, Array]:
         for name, x in {"ratio": entry.norm / entry.bound, **own}.items():
             if x is not None:
                 scalars[f"{name}/{path}"] = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
+    if (skipped := _skipped(opt_state)) is not None:
+        scalars["skipped_steps"] = skipped.astype(jnp.float32)
     ratios = [x for name, x in scalars.items() if name.startswith("ratio/")]
     return scalars | ({"worst_ratio": jnp.max(jnp.stack(ratios))} if ratios else {})
 
@@ -111,6 +124,8 @@ class Row(NamedTuple):
 class NormReport(Rows[Row]):
     """`Row`s by path. It prints as a table."""
 
+    skipped_steps = 0
+
     @property
     def worst(self) -> float:
         """The largest ratio of any parameter, which is NaN if any is."""
@@ -119,7 +134,9 @@ class NormReport(Rows[Row]):
     def __repr__(self) -> str:
         header = ("parameter", "role", "norm", "bound", "ratio", "estimate", "multiplier", "|h|")
         lines = [[path, *_cells(row)] for path, row in self.items()]
-        return f"{table(header, lines)}\nworst ratio {self.worst:.4f}; norms and bounds in units"
+        text = f"{table(header, lines)}\nworst ratio {self.worst:.4f}; norms and bounds in units"
+        skipped = f"\nsteps skipped for a gradient that was not finite: {self.skipped_steps}"
+        return text + skipped if self.skipped_steps else text
 
 
 def _cells(row: Row) -> list[str]:
@@ -151,7 +168,8 @@ def norm_report(
     """Measures every trained parameter afresh, and sets it against its bound.
 
     The result prints as a table, has the largest ratio as `worst`, and maps each path to a row with
-    `role`, `norm`, `unit`, `bound`, `ratio` and `diagnostics`. Call it outside `jit`.
+    `role`, `norm`, `unit`, `bound`, `ratio` and `diagnostics`. It also has the recipe's
+    `skipped_steps`. Call it outside `jit`.
 
     Args:
       params: the parameters, or an NNX module.
@@ -186,4 +204,6 @@ def norm_report(
         rows[spec.path] = Row(
             spec.role, "rms" if rms(spec) else "spectral", norm, unit, bound, entry
         )
-    return NormReport(rows)
+    report = NormReport(rows)
+    report.skipped_steps = int(_skipped(opt_state) or 0)
+    return report

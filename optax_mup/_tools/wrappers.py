@@ -14,6 +14,7 @@ _COUNTERS = {"MultiStepsState": "mini_step", "ApplyEvery": "count", "SAMState": 
 _PLAIN = {"EmptyState", "TraceState", "ScaleByAdamState", "ScaleByLionState", "ZeroNansState"}
 _PLAIN |= {"MaskedState", "MaskedNode", "PartitionState", "ApplyIfFiniteState", "LookaheadState"}
 _PLAIN |= {"InjectStatefulHyperparamsState", "ReduceLROnPlateauState", "MultiStepsState"}
+_PLAIN |= {"GuardState"}
 
 
 class Moment(NamedTuple):

@@ -21,10 +21,10 @@ DECOMPOSITIONS = re.compile(r"@(cusolver_\w+|Eigh|Qr)\(|stablehlo\.cholesky")
 # in its programs.
 TRAFFIC = {
     "replicated": (21, 13),
-    "fsdp": (34, 7),
-    "tensor": (28, 17),
-    "2d": (36, 7),
-    "experts": (36, 7.5),
+    "fsdp": (36, 7),
+    "tensor": (30, 17),
+    "2d": (42, 7),
+    "experts": (42, 7.5),
 }
 eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
@@ -110,6 +110,19 @@ def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
     tree = models.shapes(alone, "replicated", 120, width=128)
     temporary = models.compiled_update(tx, tree).memory_analysis().temp_size_in_bytes
     assert temporary < 8 * run.GROUP_BYTES < sum(x.size for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize(("make", "first"), [(mup.recipe, 100), (mup.muon, 0.1), (mup.sso, 0.1)])
+def test_no_update_makes_zeros_in_the_shape_of_a_scanned_leaf(make, first, monkeypatch):
+    """On a GPU, XLA would merge them with the backward pass's, and keep them in memory."""
+    monkeypatch.setattr(run, "GROUP_BYTES", 2**10)
+    tree = models.shapes(models.mesh_of("auto", (1, 1)), "replicated", 7, scanned=True, width=128)
+    text = models.compiled_update(make(first, layout=RULES), tree).as_text()
+    zeros = set(re.findall(r"(%\S+) = f32\[\] constant\(0\)", text))
+    spread = re.findall(r"f32\[(?:1,)?7,(?:128|256),(?:128|256)\]\S* broadcast\((%[^)]+)\)", text)
+    assert zeros
+    assert spread
+    assert not zeros.intersection(spread)
 
 
 def test_a_bfloat16_momentum_halves_the_state():

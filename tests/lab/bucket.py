@@ -94,7 +94,8 @@ def standing_in(root):
         }
 
     with (
-        mock.patch.object(gpath, "_is_tf_installed", return_value=False),
+        # Asked only on the way to TensorFlow, and the real one would call Google.
+        mock.patch.object(gpath, "_is_zonal_gcs_bucket", return_value=False, create=True),
         mock.patch.object(backend.fsspec_backend, "_get_filesystem", return_value=bucket),
         mock.patch.object(gcs_utils, "get_kvstore_for_gcs", store),
         mock.patch.object(gcs_utils, "_get_bucket_info", return_value=gcs_utils._BucketInfo()),

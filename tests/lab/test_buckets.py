@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,42 @@ def test_a_run_in_a_bucket_stops_resumes_and_is_sampled(capsys):
         (main(f"sample {run}"), capsys.readouterr().out) for run in ("local", "gs://mine/a/run")
     ]
     assert texts[0] == texts[1]
+
+
+# Flax may import it, as it does the real one.
+TENSORFLOW = {
+    "__init__": "from . import errors, io",
+    "errors": "NotFoundError = FileNotFoundError",
+    "io": """
+class Unusable:
+    def __getattr__(self, name):
+        raise SystemExit(f"tf.io.gfile.{name} was used")
+
+gfile = Unusable()
+""",
+}
+BESIDE_TENSORFLOW = f"""
+import tensorflow
+from optax_mup._lab import entry
+from tests.lab import bucket
+
+with bucket.standing_in("store"):
+    for flags in ("{FLAGS} --out gs://mine/a/run", "sample gs://mine/a/run --length 1"):
+        assert entry.main(flags.split()) == 0
+"""
+
+
+def test_an_installed_tensorflow_is_not_the_way_to_a_bucket():
+    """In a new interpreter, since `epath` chooses once."""
+    Path("tensorflow").mkdir()
+    for name, code in TENSORFLOW.items():
+        Path(f"tensorflow/{name}.py").write_text(code)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment.pop("EPATH_USE_TF", None)
+    command = [sys.executable, "-c", BESIDE_TENSORFLOW]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert (status(RUN), steps_saved(RUN)) == ("finished", [8, 10])
 
 
 def test_the_only_checkpoint_is_kept_though_it_has_no_commit_file(capsys):

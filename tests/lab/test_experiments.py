@@ -95,6 +95,35 @@ def test_a_comparison_tunes_on_the_first_seed(command, monkeypatch):
     assert command(flags).count("(done before)") == 7
 
 
+def samplings(folder):
+    runs = sorted(Path(folder).rglob("run.json"))
+    return [json.loads(run.read_text())["settings"].get("sampling") for run in runs]
+
+
+def forget_the_sampling(folder):
+    """Makes the runs as they were before the key existed."""
+    for file in Path(folder).rglob("run.json"):
+        run = json.loads(file.read_text())
+        del run["settings"]["sampling"]
+        file.write_text(json.dumps(run))
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("name", ["sweep", "compare"])
+def test_an_experiment_goes_on_with_the_sampling_that_it_began_with(command, name, named):
+    top = f"{TINY}width = 16\nlearning_rates = [0.01]\n"
+    Path("c.toml").write_text(f"{top}[variants.b]")
+    command(f"{name} c.toml --seeds 1 --sampling random --out old")
+    if not named:
+        forget_the_sampling("old")
+    Path("c.toml").write_text(f'{top}[variants.a]\n[variants.b]\n[variants.c]\nsampling = "epochs"')
+    assert command(f"{name} c.toml --seeds 0 1 --out old").count("(done before)") == 1
+    assert samplings("old") == [*["random"] * 3, "random" if named else None, *["epochs"] * 2]
+    assert "has 'random'" in command(f"{name} c.toml --seeds 1 --sampling epochs --out old", 1)
+    command(f"{name} c.toml --seeds 0 --out new")
+    assert samplings("new") == ["epochs"] * 3
+
+
 def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeypatch):
     Path("c.toml").write_text(TINY.replace('data = "text.txt"', "") + "scan_layers = true")
     flags = "coord-check c.toml --widths 32 512 --head-size 16 --context 32"
@@ -105,6 +134,7 @@ def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeyp
     assert "blocks/mlp/down" in results("plain")["offenders"]
 
     monkeypatch.delattr(learner, "new_model")
+    forget_the_sampling("runs/coord-check-c")
     assert command(f"{flags} --rule adamw").count("(done before)") == 2
     assert "`rule` is 'muon'" in command(f"{flags} --rule muon", status=1)
 

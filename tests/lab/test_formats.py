@@ -10,9 +10,10 @@ import pytest
 
 from optax_mup._lab import entry
 from optax_mup._lab.config import Config
+from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.train import folder
-from tests.lab.helpers import metrics, saved, shard
+from tests.lab.helpers import before_step, main, metrics, saved, shard, terminate
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +59,33 @@ def test_a_run_that_began_under_another_default_rule_resumes_with_its_own_file(c
     assert entry.main(["train", "mine.toml", "--resume"]) == 0
     assert "Training with sso" in capsys.readouterr().out
     assert Config().rule == "recipe"
+
+
+@pytest.mark.parametrize("own_file", ["", "mine.toml"])
+@pytest.mark.parametrize("stored", ["lab/format-1", "release/c7b892f/run"])
+def test_a_run_that_drew_at_random_goes_on_so(stored, own_file, monkeypatch, capsys):
+    shutil.copytree(Path(__file__).parents[1] / stored, "old")
+    np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
+    config = Path("old/config.toml").read_text().replace('sampling = "random"\n', "")
+    Path("mine.toml").write_text(config)
+    Path("epochs.toml").write_text(f'{config}sampling = "epochs"')
+    for other in ("--sampling epochs", "epochs.toml"):
+        assert main(f"train {other} --resume old") == 1
+        assert "`sampling` is 'epochs', but the run in old has 'random'" in capsys.readouterr().err
+
+    real, drawn = Corpus.starts, {}
+
+    def starts(self, seed, step, *rest):
+        drawn[step] = real(self, seed, step, *rest)
+        return drawn[step]
+
+    monkeypatch.setattr(Corpus, "starts", starts)
+    # The second start reads the settings that the first has written.
+    with before_step(1, terminate):
+        assert main(f"train {own_file} --resume old") == 75
+    assert main(f"train {own_file} --resume old") == 0
+    for step in (10, 11):
+        assert drawn[step].tolist() == [*np.random.default_rng([0, step]).integers(280, size=4)]
 
 
 def corpora():

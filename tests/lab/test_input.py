@@ -81,8 +81,11 @@ def test_bad_flags(refusal, arguments, message):
         (b"short", "too short: it has 5 bytes"),
         (TEXT.encode("utf-16"), "Save it as UTF-8"),
         (TEXT.encode("cp1252"), "Save it as UTF-8"),
+        (f"{TEXT}a\0b\n{TEXT}".encode(), "line 101 of d.txt has a NUL byte"),
+        (b"plain\n" * 2**18 + b"\0", "line 262145 of d.txt has a NUL byte"),
+        (("plain\n" * 200).encode("utf-16-le"), "save it as UTF-8 if it is UTF-16"),
     ],
-    ids=["empty", "short", "utf-16", "cp1252"],
+    ids=["empty", "short", "utf-16", "cp1252", "NUL", "late NUL", "utf-16 with no mark"],
 )
 def test_bad_data(refusal, content, message):
     Path("d.txt").write_bytes(content)
@@ -130,7 +133,7 @@ def test_a_folder_gives_its_visible_text_in_order(tmp_path):
         (tmp_path / name).write_bytes(content)
     corpus = text.load(str(tmp_path), 8)
     assert corpus.tokens[:].tobytes() == b"1" * 90 + b"2" * 90
-    assert corpus.notices == (f"Files skipped as not UTF-8 text: 1, such as {tmp_path / 'd.png'}",)
+    assert corpus.notices == (f"Files skipped as not text: 1, such as {tmp_path / 'd.png'}",)
 
 
 def test_validation_text_is_never_trained_on():

@@ -73,16 +73,40 @@ def test_two_processes_train_as_one_does(sso_run):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
-def test_processes_that_share_no_disk_train_without_checkpoints():
+def test_processes_that_share_no_disk_train_only_if_no_checkpoint_is_wanted():
     Path("other/run").mkdir(parents=True)
     shutil.copy("text.txt", "other")
     flags = f"{CHEAP} --mesh-data -1 --out run"
     statuses, printed = in_two_processes(flags, folders=(".", "other"))
+    assert statuses == [1, 1], printed
+    assert all("run is not on a disk that every process sees" in text for text in printed)
+    assert sorted(os.listdir()) == ["0.log", "1.log", "other", "text.txt"]
+
+    statuses, printed = in_two_processes(f"{flags} --checkpoint-every 0", folders=(".", "other"))
     assert statuses == [0, 0], printed
-    assert "No checkpoints" in printed[0]
     assert metrics("run")[-1]["step"] == 10
     assert not Path("run/checkpoints").exists()
     assert not os.listdir("other/run")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
+def test_two_tasks_of_open_mpi_5_find_each_other():
+    def started(rank):
+        place = {"RANK": rank, "SIZE": 2, "LOCAL_RANK": rank, "LOCAL_SIZE": 2}
+        environment = {f"OMPI_COMM_WORLD_{name}": str(x) for name, x in place.items()}
+        return processes.started(
+            f"{CHEAP} --mesh-data -1 --distributed --out a",
+            f"{rank}.log",
+            options={"jax_num_cpu_devices": 2, "jax_platforms": "cpu"},
+            environment=environment | {"PMIX_NAMESPACE": f"prterun-host-{os.getpid()}@1"},
+        )
+
+    with started(0) as one, started(1) as two:
+        one.join(240)
+        two.join(30)
+    assert [one.exitcode, two.exitcode] == [0, 0], Path("0.log").read_text()
+    assert "Mesh: data 4," in Path("0.log").read_text()
+    assert (status("a"), steps_saved("a")) == ("finished", [10])
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
@@ -122,7 +146,7 @@ def test_each_process_reads_only_its_own_sequences_and_a_bad_one_stops_both():
     tokens[starts[-1]] = 999
     shard("t.bin", tokens)
     flags = CHEAP.replace("--data text.txt", "--tokens t.bin --vocabulary 256 --mesh-data -1")
-    statuses, printed = in_two_processes(f"{flags} --out a")
+    statuses, printed = in_two_processes(f"{flags} --sampling random --out a")
     assert statuses == [1, 1], printed
     assert "process 1 could not go on" in printed[0]
     assert "holds the token 999" in printed[1]
@@ -160,6 +184,7 @@ def test_bad_input_on_one_process_stops_both(second, messages):
         ("--mesh-tensor 0", "at least 1"),
         ("--processes 2", "go together"),
         ("--coordinator localhost --processes 2 --process-id 0", "host:port"),
+        ("--coordinator localhost:65536", "host:port"),
         ("--coordinator localhost:1 --processes 2 --process-id 2", "Count from 0"),
     ],
 )
@@ -173,12 +198,3 @@ def test_a_launch_that_cannot_work(flags, message, capsys):
 def test_a_mesh_that_does_not_divide_the_model(capsys):
     assert entry.main(f"{CHEAP} --mesh-tensor 4".split()) == 1
     assert "heads (2) must be a multiple of `mesh_tensor` (4)" in capsys.readouterr().err
-
-
-def test_distributed_outside_a_cluster(monkeypatch, capsys):
-    def finds_none():
-        raise ValueError("coordinator_address should be defined.")
-
-    monkeypatch.setattr(jax.distributed, "initialize", finds_none)
-    assert entry.main(f"{CHEAP} --distributed".split()) == 1
-    assert "`--distributed false`" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Each way to compute the model gives what the plain one does."""
 
-from types import SimpleNamespace
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from optax_mup._lab.train import attention, cross_entropy, learner, placement, r
 from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._lab.train.model import Attention, Mixture, Signals, Transformer
 from optax_mup._lab.train.paths import by_path
+from tests.lab.helpers import CHEAP, main
 
 TINY = {"width": 16, "head_size": 8, "context": 8, "batch_size": 4}
 TOKENS = np.random.default_rng(0).integers(32, size=(4, 9), dtype=np.int32)
@@ -80,6 +82,10 @@ def test_attention_follows_its_equations(how):
     np.testing.assert_allclose(jax.jit(lambda m: m(x[None]))(layer)[0], expected, atol=1e-5)
 
 
+def claiming(capability):
+    return mock.patch.object(jax.Device, "compute_capability", capability, create=True)
+
+
 @pytest.mark.parametrize(
     ("capability", "changes", "expected"),
     [
@@ -95,8 +101,36 @@ def test_attention_follows_its_equations(how):
 )
 def test_cudnn_is_chosen_only_where_it_runs(capability, changes, expected):
     config = Config(**{"compute_dtype": "bfloat16"} | changes)
-    device = SimpleNamespace(compute_capability=capability)
-    assert attention.implementation(config, device) == expected
+    with claiming(capability):
+        assert attention.implementation(config, make_mesh(config)) == expected
+        assert attention.implementation(config, None) == expected.replace("cudnn", "xla")
+
+
+@pytest.mark.usefixtures("workspace", "no_run_plots")
+def test_no_command_asks_a_t4_for_attention_in_bfloat16(monkeypatch):
+    """XLA cannot compile that for one. `make t4` compiles these commands' programs in full."""
+    real, asked = jax.nn.dot_product_attention, set()
+
+    def spy(query, *rest, **named):
+        asked.add((query.dtype.name, named.get("implementation")))
+        return real(query, *rest, **named)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
+    train = f"{CHEAP} --compute-dtype bfloat16"
+    # Each has a length of its own, so that it is traced and not found in a cache.
+    for flags in (
+        f"{train} --context 2 --dry-run",
+        f"{train} --context 3 --out a",
+        "sample a --length 1",
+        f"{train.replace('train', 'sweep')} --context 4 --steps 1",
+        "compare a/config.toml --context 5 --steps 1 --seeds 0",
+        "coord-check a/config.toml --context 6 --steps 1 --widths 8 16 --out b",
+    ):
+        asked.clear()
+        with claiming("7.5"):
+            # So small a model need not pass the check.
+            assert main(flags) == 0 or Path("b/results.json").exists()
+        assert asked == {("float32", None)}, flags
 
 
 @pytest.mark.parametrize("sizes", [{}, {"mesh_data": 2, "mesh_fsdp": 2, "mesh_tensor": 2}])

@@ -109,13 +109,13 @@ def parse(tmp_path, monkeypatch):
         *((f"--scan-layers {word}", {"scan_layers": True}) for word in TRUE),
         *((f"on.toml --scan-layers {word}", {"scan_layers": False}) for word in FALSE),
         # Resuming.
-        ("--resume old", {"resume": True, "out": "old", "steps": 9}),
-        ("--resume=old", {"resume": True, "out": "old", "steps": 9}),
-        ("--resume --out old", {"resume": True, "out": "old", "steps": 9}),
-        ("--resume= --out old", {"resume": True, "out": "old", "steps": 9}),
-        ("--resume '' --out old", {"resume": True, "out": "old", "steps": 9}),
+        ("--resume old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
+        ("--resume=old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
+        ("--resume --out old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
+        ("--resume= --out old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
+        ("--resume '' --out old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
         ("c.toml --out new --resume", {"resume": True, "out": "new", "steps": 7}),
-        ("--resume old c.toml", {"resume": True, "out": "old", "steps": 7}),
+        ("--resume old c.toml", {"resume": True, "out": "old", "sampling": "random", "steps": 7}),
     ],
 )
 def test_train(parse, line, expected):
@@ -187,7 +187,7 @@ def test_sweep_and_compare(parse, line, out, variants):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("", ("runs/coord-check-recipe", [64, 128, 256, 512], None)),
+        ("", ("runs/coord-check-sso", [64, 128, 256, 512], None)),
         ("c.toml --width 32", ("runs/coord-check-c", [64, 128, 256, 512], None)),
         ("c.toml --widths 32 96 --steps 600", ("runs/coord-check-c", [32, 96], 600)),
     ],

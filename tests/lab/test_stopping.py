@@ -85,6 +85,21 @@ def test_ctrl_c_in_a_callback_of_the_garbage_collector_is_not_lost(capsys):
     assert (status("a"), one_line(capsys)) == ("interrupted", "optax-mup: interrupted.")
 
 
+@pytest.mark.usefixtures("in_the_foreground")
+@pytest.mark.parametrize("command", ["train --resume", "compare c.toml --seeds 0"])
+def test_ctrl_c_saves_that_step_and_the_run_ends_as_an_unbroken_one(command, capsys):
+    Path("c.toml").touch()
+    flags = CHEAP.replace("train", command)
+    with before_step(6, lambda: signal.raise_signal(signal.SIGINT)):
+        assert main(f"{flags} --out a") == 130
+    assert "after step 6, which is saved" in capsys.readouterr().out
+    (run,) = (file.parent for file in Path("a").rglob("run.json"))
+    assert (status(run), steps_saved(run)) == ("interrupted", [6])
+    assert main(f"{flags} --out a") == 0
+    assert main(f"{CHEAP} --out b") == 0
+    jax.tree.map(np.testing.assert_array_equal, saved(run), saved("b"))
+
+
 def largest_file(folder):
     files = Path(folder).glob("default/ocdbt.process_0/d/*")
     return max(files, key=lambda file: file.stat().st_size)
@@ -182,13 +197,14 @@ def test_a_pattern_means_the_same_when_the_run_resumes(monkeypatch):
 def test_ctrl_c_lets_a_save_end(monkeypatch):
     real = ocp.CheckpointManager.save
 
-    def save(*given, **named):
-        signal.raise_signal(signal.SIGINT)
-        return real(*given, **named)
+    def save(self, step, **named):
+        if step == 4:
+            signal.raise_signal(signal.SIGINT)
+        return real(self, step, **named)
 
     monkeypatch.setattr(ocp.CheckpointManager, "save", save)
     assert main(f"{CHEAP} --checkpoint-every 4 --out a") == 130
-    assert steps_saved("a") == [4]
+    assert steps_saved("a") == [4, 5]
 
 
 def test_a_full_disk_leaves_a_true_status_and_a_run_that_resumes(monkeypatch, capsys):

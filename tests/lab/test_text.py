@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from optax_mup._lab.config import Config
 from optax_mup._lab.data import text
+from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import UserError
 
 DOCUMENTS = ['Größe\u2028und "Maß"', "two\nlines"] * 20
@@ -63,9 +65,28 @@ def test_a_link_to_a_folder_is_followed_once():
 
 
 def test_a_file_that_turns_out_not_to_be_text_leaves_none_of_itself():
-    Path("a.txt").write_bytes(b"a" * 2**21 + b"\xff")
+    Path("a.pdf").write_bytes(b"a" * 2**21 + b"\xff")
     Path("b.txt").write_bytes(b"b" * 90)
     assert read(".") == b"b" * 90
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"one\ntwo\0", "line 2 of a.txt has a NUL byte"),
+        ("a.TXT.gz", gzip.compress("Maß".encode("cp1252")), "a.TXT.gz is not UTF-8 text"),
+        ("a.tex", "Maß".encode("utf-16"), "a.tex is not UTF-8 text"),
+    ],
+    ids=["NUL", "cp1252", "utf-16"],
+)
+def test_no_text_file_is_left_out_unless_the_run_began_without_it(name, content, message):
+    Path("b.tex").write_bytes(b"b" * 90)
+    config = Config(data=".", context=8)
+    began_with = load_corpus(config).checksum
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        load_corpus(config)
+    assert load_corpus(config, began_with).tokens[:].tobytes() == b"b" * 90
 
 
 def test_memory_does_not_grow_with_the_text(monkeypatch):

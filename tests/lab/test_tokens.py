@@ -122,6 +122,12 @@ def test_an_epoch_predicts_no_token_twice_and_leaves_out_less_than_a_sequence(si
     assert count < 20 or starts[:count].tolist() != starts[count:].tolist()
 
 
+def test_by_default_a_run_as_long_as_its_corpus_predicts_every_token_once():
+    config = Config(steps=25, batch_size=4, context=8)
+    batches = Feed(config, Corpus(np.arange(801), 801, np.arange(9)), make_mesh(config)).training(0)
+    assert sorted(np.array([*batches])[..., 1:].ravel()) == list(range(1, 801))
+
+
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_the_feed_reads_each_sequence_once_and_ahead_of_its_step():
     reads = []
@@ -131,7 +137,7 @@ def test_the_feed_reads_each_sequence_once_and_ahead_of_its_step():
             reads.append(starts.shape)
             return super().windows(part, starts, context)
 
-    config = Config(mesh_fsdp=2, mesh_tensor=2, accumulation_steps=2, context=8)
+    config = Config(mesh_fsdp=2, mesh_tensor=2, accumulation_steps=2, context=8, sampling="random")
     batches = Feed(config, Counted(np.arange(999), 999), make_mesh(config)).training(done=5)
     first = next(batches)
     batches.close()
@@ -154,7 +160,7 @@ def test_a_shard_that_goes_missing_is_never_saved_as_training(capsys):
 def test_training_on_tokens_with_every_option_of_the_model(capsys):
     options = "--scan-layers --compute-dtype bfloat16 --accumulation-steps 2 --experts 3 --remat"
     flags = f"train {TINY} --tokens set --steps 30 --rule muon {options} --mesh-fsdp 2"
-    assert entry.main(f"{flags} --sampling epochs".split()) == 0
+    assert entry.main(flags.split()) == 0
     assert "400 tokens of set" in capsys.readouterr().out
     first, *_, last = metrics("runs/muon-1")
     assert last["loss"] < 0.2 * first["loss"]

@@ -3,13 +3,11 @@
 import dataclasses
 import itertools
 
-import jax
 import numpy as np
 import pytest
-from jax._src.clusters import ClusterEnv
 
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import cluster, mesh
+from optax_mup._lab.train import mesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,18 +64,3 @@ def test_the_slow_network_gets_the_axes_with_the_least_traffic(devices, shape, s
 def test_devices_that_make_no_mesh(devices, message):
     with pytest.raises(UserError, match=message):
         mesh.arrange((1, len(devices), 1), devices)
-
-
-def test_jax_gives_a_slurm_task_one_gpu_and_the_idle_ones_are_told(monkeypatch):
-    job = {"JOB_ID": 7, "STEP_NODELIST": "node[01-02]", "STEP_NUM_NODES": 2, "GPUS_ON_NODE": 8}
-    for name, value in (job | {"NTASKS": 2, "PROCID": 1, "LOCALID": 0}).items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    # This only reads the variables.
-    found = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, None, "slurm", None)
-    assert found[1:] == (2, 1, [0])
-    assert cluster.idle_gpus() is None
-    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(jax, "device_count", lambda: 2)
-    assert "2 of the job's 16 GPUs" in cluster.idle_gpus()
-    monkeypatch.setattr(jax, "device_count", lambda: 16)
-    assert cluster.idle_gpus() is None

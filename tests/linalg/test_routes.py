@@ -9,6 +9,7 @@ import pytest
 
 import optax_mup as mup
 from benchmarks import flops
+from optax_mup._rules import arrival
 
 LAYOUT = {"*": mup.Rule("hidden", in_axes=-2, out_axes=-1)}
 SHAPES = dict.fromkeys("qkvo", (2048, 2048)) | {"up": (2048, 8192), "down": (8192, 2048)}
@@ -33,9 +34,10 @@ def test_the_storage_type_is_chosen_at_lowering(platform, kind):
     assert large_products(traced(mup.sso), platform) == {(kind, kind)}
 
 
-def test_no_loop_of_sso_ends_on_the_data():
+def test_only_the_check_of_arriving_weights_ends_a_loop_of_sso_on_the_data(monkeypatch):
     """Such a loop makes a GPU wait for the host. Those of a fixed length are scans."""
-    assert "while[" not in str(traced(mup.sso).jaxpr)
+    monkeypatch.setattr(arrival, "only_if", lambda name, needed, work, carry: carry)
+    assert "while[" not in str(traced.__wrapped__(mup.sso).jaxpr)
 
 
 @pytest.mark.parametrize(("ns_dtype", "kind"), [("bfloat16", "bf16"), ("float32", "f32")])

@@ -154,6 +154,18 @@ def test_a_state_of_another_optimizer_or_model_is_refused_by_name():
             mup.upgrade_state(*given)
 
 
+def test_a_state_that_inject_hyperparams_gave_the_default_radius_opens():
+    """The release's default was the number, so this is the state that it wrote."""
+    params, make = cases.drawn(), optax.inject_hyperparams(mup.sso)
+    then, now = make(0.1, radius=2.0, layout=cases.LAYOUT), make(0.1, layout=cases.LAYOUT)
+    params, saved = stepper(then)(params, then.init(params), cases.gradients(0))
+    state = mup.upgrade_state(saved, now, params)
+    ends = (
+        stepper(tx)(params, x, cases.gradients(1))[0] for tx, x in ((then, saved), (now, state))
+    )
+    chex.assert_trees_all_close(*ends, atol=1e-6)
+
+
 def test_an_old_state_given_to_update_names_the_remedy():
     params, saved, _ = released("recipe")
     with pytest.raises(ValueError, match="upgrade_state"):

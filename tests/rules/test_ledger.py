@@ -29,14 +29,17 @@ def test_a_measured_ceiling_is_true_and_tight_before_and_after_a_cut(shape, ns_d
     @jax.jit
     def lowered(targets):
         def on(route, x, targets):
-            return jax.vmap(lambda w, to: ceiling.lowered(route, w, jnp.inf, to))(x, targets)
+            return jax.vmap(lambda w, to: ceiling.lowered(route, w, jnp.inf, to, jnp.bool_(True)))(
+                x, targets
+            )
 
         return routes.by_platform(ns_dtype and jnp.dtype(ns_dtype), on, x, targets)
 
-    removed, found = lowered(np.float32(2 * norms))
+    removed, found, estimate = lowered(np.float32(2 * norms))
+    np.testing.assert_allclose(estimate, norms, rtol=0.005)
     np.testing.assert_array_equal(removed, 0)
     assert np.all((norms <= found) & (found <= 1.02 * min(shape) ** (1 / 128) * norms))
-    removed, after = lowered(np.float32(0.5 * norms))
+    removed, after, _ = lowered(np.float32(0.5 * norms))
     np.testing.assert_allclose(after, found * 8 / 9, rtol=1e-5)
     assert np.all(ref.norm(x - removed) <= after * 1.001)
 
@@ -105,7 +108,7 @@ def test_half_precision_weights_keep_the_bound_but_for_one_rounding(ns_dtype):
 @pytest.mark.parametrize(("dtype", "norm"), [("bfloat16", 4e3), ("float32", 4e8)])
 def test_a_cut_too_deep_for_the_weights_digits_is_finished_by_later_steps(dtype, norm, ns_dtype):
     w = jnp.asarray(ref.with_spectrum((32, 32), np.linspace(norm, norm / 9, 32)), dtype)
-    tx = mup.recipe(1000, ns_dtype=ns_dtype)
+    tx = mup.recipe(1000, radius=4.0, ns_dtype=ns_dtype)
     norms, _, _ = history(tx, w, lambda i, _: ref.gaussian(32, 32, seed=i), 4)
     assert norms[0] < norm / 50
     assert np.all(norms[2:] <= 4.02)

@@ -112,7 +112,7 @@ def test_an_nnx_model_with_many_layers_learns():
 
 
 def test_warnings_and_the_chain_check_name_each_parameter():
-    params, tx = tree(), mup.recipe(9, layout=LAYOUT)
+    params, tx = tree(), mup.recipe(9, radius=4.0, layout=LAYOUT)
     with pytest.warns(UserWarning, match=r"bound of: 'layer_3/up/kernel' [\d.]+x\.\n"):
         tx.init(params | {"layer_3/up/kernel": 99 * params["layer_3/up/kernel"]})
     assert "Last come spectral_post_clip" in mup.check_chain(tx, params, layout=LAYOUT)

@@ -246,9 +246,11 @@ def test_an_nnx_module_is_read_by_name_and_warns_where_its_types_disagree():
     assert not doubts(model, mup.Layout(model=model))
 
 
-def test_none_for_a_path_that_does_not_exist_warns():
-    (warning,) = at_init(tree(LM), {"typo": None, "norm": None})
-    assert "None for 'typo', where" in warning
+def test_none_for_a_path_that_does_not_exist_is_refused():
+    assert not at_init(tree(LM), {"norm": None, "*/kernel": None, "role:bias": {}})
+    for blank in (None, {}):
+        with pytest.raises(ValueError, match="'typo' matches no parameter"):
+            mup.resolve(tree(LM), layout={"typo": blank, "norm": None})
 
 
 def drawn(shapes, **values):
@@ -264,8 +266,7 @@ SINES = np.sin(np.arange(16)[:, None] / 1e4 ** (np.arange(16) / 16), dtype=np.fl
 @pytest.mark.parametrize(
     ("path", "change", "why", "rule"),
     [
-        ("pos_embed", lambda _: SINES, "set on purpose", mup.Rule(frozen=True)),
-        ("w", np.zeros_like, "set on purpose", mup.Rule(radius="initial")),
+        ("w", np.ones_like, "set on purpose", mup.Rule(radius="initial")),
         ("query", lambda x: x / 4, "smaller than its key", mup.Rule(scale=0.25)),
     ],
 )
@@ -282,14 +283,17 @@ def test_initialize_names_what_it_erases(path, change, why, rule):
 def test_initialize_is_silent_on_draws_placeholders_and_traced_values():
     assert not said(mup.initialize, KEY, drawn(DIT))
     assert not said(mup.initialize, KEY, jax.tree.map(np.zeros_like, drawn(DIT)))
-    params = drawn(DIT, w=np.zeros_like)
+    params = drawn(DIT, w=np.ones_like)
     assert not said(jax.eval_shape, lambda: mup.initialize(KEY, params))
 
 
-def test_initialize_sees_a_sine_table_on_a_mesh():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_initialize_keeps_zeros_and_a_sine_table_on_a_mesh(wrap):
     mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Explicit,))
-    params = drawn({"pos_embed": (16, 16), "head": (16, 4)}, pos_embed=lambda _: SINES)
+    params = drawn(DIT, pos_embed=lambda _: SINES, w=np.zeros_like)
     params = jax.device_put(params, jax.NamedSharding(mesh, jax.P("x")))
-    assert "'pos_embed'" in said(mup.initialize, KEY, params)[0]
+    assert not said(mup.initialize, KEY, params)
     with jax.set_mesh(mesh):
-        assert "'pos_embed'" in said(mup.initialize, KEY, params)[0]
+        new = wrap(mup.initialize)(KEY, params)
+    kept = {path for path, x in new.items() if np.array_equal(x, params[path])}
+    assert kept == {"pos_embed", "w"}

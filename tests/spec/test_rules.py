@@ -70,9 +70,9 @@ STEPS = {"plain": 1, "scaled": 3, "wide": 1, "fast": 5, "free": 1}
 @pytest.mark.parametrize(
     "tx",
     [
-        mup.sso(0.01, layout=RULES),
-        optax.chain(optax.sgd(0.01), mup.spectral_sphere_retract(0.01, layout=RULES)),
-        mup.muon(0.01, constraint="post_clip", layout=RULES),
+        mup.sso(0.01, radius=2.0, layout=RULES),
+        optax.chain(optax.sgd(0.01), mup.spectral_sphere_retract(0.01, 2.0, layout=RULES)),
+        mup.muon(0.01, constraint="post_clip", radius=2.0, layout=RULES),
     ],
     ids=["sso", "sphere", "post clip"],
 )
@@ -102,7 +102,9 @@ def test_under_decay_a_radius_is_one_over_the_decay(constraint):
 def test_a_frozen_integer_leaf_passes():
     params = {"w": ref.gaussian(4, 4), "index": np.arange(3, dtype=np.int32)}
     grads = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
-    new, _ = step_once(mup.sso(0.1, layout={"index": mup.Rule(frozen=True)}), params, grads)
+    new, _ = step_once(
+        mup.sso(0.1, radius=2.0, layout={"index": mup.Rule(frozen=True)}), params, grads
+    )
     np.testing.assert_array_equal(new["index"], params["index"])
     assert ref.norm(new["w"]) == pytest.approx(2, rel=0.01)
 
@@ -136,7 +138,9 @@ def test_each_piece_of_a_fused_weight_has_its_own_step_radius_and_state(split, s
 
     for step, gradient in zip(pieces(steepest(grads, layout)), pieces(grads), strict=True):
         assert ref.distance(step, ref.unit(gradient) * ref.msign(gradient)) < 1e-4
-    new, state = step_once(mup.sso(0.1, layout=layout), ref.gaussian(3, 12, 40, seed=1), grads)
+    new, state = step_once(
+        mup.sso(0.1, radius=2.0, layout=layout), ref.gaussian(3, 12, 40, seed=1), grads
+    )
     for weight in pieces(new):
         assert ref.norm(weight) == pytest.approx(2 * ref.unit(weight), rel=0.01)
     assert len(np.unique(mup.diagnostics(state)[""].multiplier)) == 3 * len(sizes)

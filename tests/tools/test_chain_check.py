@@ -87,6 +87,15 @@ def test_a_valid_chain_passes_whatever_its_steps_size(name):
     assert said.startswith("The chain descends. Last come spectral_")
 
 
+@pytest.mark.parametrize("tx", [mup.muon(0.05), mup.sso(0.05), mup.recipe(100), optax.adam(0.01)])
+def test_a_decay_before_the_optimizer_hides_neither_sign(tx):
+    params = {"w": ref.gaussian(6, 10) / 4, "bias": ref.gaussian(10) / 4}
+    decayed = optax.add_decayed_weights(0.1)
+    assert mup.check_chain(optax.chain(decayed, tx), params).startswith("The chain descends.")
+    with pytest.raises(ValueError, match="sign is wrong"):
+        mup.check_chain(optax.chain(decayed, optax.scale(-1), tx), params)
+
+
 def test_other_arguments_come_from_the_caller():
     def update(steps, state, params=None, *, boost, **_):
         return optax.tree.scale(boost, steps), state

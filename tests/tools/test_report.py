@@ -4,13 +4,14 @@ import pytest
 
 import optax_mup as mup
 from tests import references as ref
-from tests.helpers import step_once
+from tests.helpers import step_once, stepper
 
 PARAMS = {"w": ref.gaussian(12, 48), "scale": np.float32([0.5, -1.5])}
 
 
 def test_the_report_measures_afresh():
-    params, state = step_once(mup.sso(0.1), PARAMS, PARAMS)
+    start = PARAMS | {"w": PARAMS["w"] / 10}
+    params, state = step_once(mup.sso(0.1, radius=2.0), start, PARAMS)
     assert mup.norm_report(params, state).worst == pytest.approx(1, abs=1e-4)
     report = mup.norm_report(params | {"w": 3 * params["w"]}, state)
     assert report["w"].norm == pytest.approx(3 * ref.norm(params["w"]), rel=1e-5)
@@ -70,7 +71,8 @@ def test_describe_gives_reasons_and_the_models_duties():
     ids=["sphere", "clip", "recipe"],
 )
 def test_the_scalars_under_jit_are_the_true_ratios(tx):
-    params, state = step_once(tx, PARAMS, PARAMS)
+    # The first step may find the weights above their bound, and says so.
+    params, state = stepper(tx)(*step_once(tx, PARAMS, PARAMS), PARAMS)
     scalars, bounds = jax.jit(mup.scalar_diagnostics)(state), mup.diagnostics(state)
     assert {(x.shape, x.dtype) for x in scalars.values()} == {((), np.dtype("float32"))}
     true = {"w": ref.norm(params["w"]), "scale": np.abs(params["scale"]).max()}

@@ -11,9 +11,9 @@ from optax_mup._lab.errors import UserError
 _CHECKED_SEQUENCES = 64
 
 
-def _load(config: Config, formats: bool) -> Corpus:
+def _load(config: Config, formats: bool, resumes: bool) -> Corpus:
     if config.tokens is None:
-        corpus = text.load(config.data, config.context, formats)
+        corpus = text.load(config.data, config.context, formats, resumes)
         return dataclasses.replace(corpus, vocabulary=config.vocabulary or corpus.vocabulary)
     corpus = token_files.load(config.tokens, config.vocabulary, config.context, formats)
     # Read a sample, so that a `vocabulary` that is too small is usually refused before anything is
@@ -32,13 +32,13 @@ def load_corpus(config: Config, checksum: int | None = None) -> Corpus:
 
     def as_started() -> Corpus | None:
         with contextlib.suppress(UserError):
-            if checksum is not None and (plain := _load(config, False)).checksum == checksum:
+            if checksum is not None and (plain := _load(config, False, True)).checksum == checksum:
                 notice = "The files are read as when this run started, with no regard to format."
                 return dataclasses.replace(plain, notices=(notice,))
         return None
 
     try:
-        corpus = _load(config, True)
+        corpus = _load(config, True, checksum is not None)
     except UserError:
         if plain := as_started():
             return plain

@@ -27,12 +27,17 @@ MAX_BYTES = 2**31
 _IN_MEMORY, _CHUNK = 2**25, 2**20
 _COMPRESSED = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+_TEXT = (".txt", ".md", *_JSON_LINES)
 # What to do with files that are not text, by suffix.
 _WAYS = {
     **dict.fromkeys(shards.SUFFIXES, "Give token files to `--tokens`"),
     **dict.fromkeys((".zst", ".zip", ".tar", ".tgz", ".7z"), "Unpack the {} file first"),
     **dict.fromkeys((".parquet", ".arrow"), 'Export the {} file as .jsonl with a "text" field'),
 }
+
+
+class _HasNul(UnicodeError):
+    """Valid UTF-8, but so are many binary files and some UTF-16. Its argument is the line."""
 
 
 class _Spool:
@@ -93,18 +98,25 @@ def _documents(file: Path, lines: Iterator[str]) -> Iterator[str]:
 
 
 def _plain(stream: IO[str]) -> Iterator[str]:
+    line = 1
     for text in iter(functools.partial(stream.read, _CHUNK), ""):
-        if "\0" in text:
-            raise UnicodeError
+        before, nul, _ = text.partition("\0")
+        line += before.count("\n")
+        if nul:
+            raise _HasNul(line)
         yield text
+
+
+def _suffix(file: Path) -> str:
+    """That of what an archive holds."""
+    return (file.with_suffix("") if file.suffix.lower() in _COMPRESSED else file).suffix.lower()
 
 
 def _texts(file: Path, formats: bool, without_field: list[Path]) -> Iterator[str]:
     """A file's text in pieces. It raises `UnicodeError` if the file is not UTF-8 text."""
     unpack: Any = formats and _COMPRESSED.get(file.suffix.lower())
-    suffix = (file.with_suffix("") if unpack else file).suffix.lower()
     with (unpack or open)(file, "rt", encoding="utf-8-sig") as stream:
-        if formats and suffix in _JSON_LINES:
+        if formats and _suffix(file) in _JSON_LINES:
             first = next(itertools.dropwhile(str.isspace, stream), "")
             stream.seek(0)
             if _document(first) is not None:
@@ -114,20 +126,39 @@ def _texts(file: Path, formats: bool, without_field: list[Path]) -> Iterator[str
         yield from _plain(stream)
 
 
-def _nothing_in(source: Path, skipped: list[Path]) -> UserError:
+def _not_text(file: Path, error: UnicodeError) -> UserError:
+    if isinstance(error, _HasNul):
+        return UserError(
+            f"line {error} of {file} has a NUL byte, as binary files and UTF-16 do. Remove the "
+            "NULs or the file, or save it as UTF-8 if it is UTF-16."
+        )
+    return UserError(f"{file} is not UTF-8 text. Save it as UTF-8, or remove it.")
+
+
+def _nothing_in(source: Path, skipped: dict[Path, UserError]) -> UserError:
     if files.is_pattern(source) and not skipped:
         return UserError(f"the data {source} matches no text. Check the pattern.")
     if not skipped:
         return UserError(f"the data {source} is empty. Add text to it, or give `--data` another.")
     suffixes = (suffix.lower() for file in skipped for suffix in reversed(file.suffixes))
-    way = next((_WAYS[s].format(s) for s in suffixes if s in _WAYS), "Save it as UTF-8")
-    return UserError(f"the data {source} holds no UTF-8 text. {way}.")
+    if way := next((_WAYS[s].format(s) for s in suffixes if s in _WAYS), None):
+        return UserError(f"the data {source} holds no UTF-8 text. {way}.")
+    return next(iter(skipped.values()))
 
 
-def load(data: str | None, context: int, formats: bool = True) -> Corpus:
+def _require_all_text(found: list[Path], skipped: dict[Path, UserError]) -> None:
+    """A picture may lie among the books. A book that cannot be read would be missed."""
+    meant = {*_TEXT, *(_suffix(file) for file in found if file not in skipped)} - {""}
+    for file, error in skipped.items():
+        if _suffix(file) in meant:
+            raise error
+
+
+def load(data: str | None, context: int, formats: bool = True, resumes: bool = False) -> Corpus:
     """A file, the files of a folder or pattern, or the top-level modules of the standard library.
 
-    Without `formats`, no file is unpacked or parsed, and no link to a folder is followed.
+    Without `formats`, no file is unpacked or parsed, and no link to a folder is followed. A run
+    that `resumes` may have begun without some of its text files, and goes on without them.
     """
     if data is None:
         source = Path(sysconfig.get_path("stdlib"))
@@ -135,14 +166,14 @@ def load(data: str | None, context: int, formats: bool = True) -> Corpus:
     else:
         source = storage.on_disk(data, "data")
         found = files.find(source, follow_links=formats)
-    tokens, skipped, without_field, file = _Spool(source), [], [], source
+    tokens, skipped, without_field, file = _Spool(source), {}, [], source
     try:
         _require_small(source, sum(file.stat().st_size for file in found.files))
         for file in found.files:
             try:
                 tokens.add(_texts(file, formats, without_field))
-            except UnicodeError:
-                skipped.append(file)
+            except UnicodeError as error:
+                skipped[file] = _not_text(file, error)
     # The last three come from an archive that is damaged.
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(
@@ -151,13 +182,15 @@ def load(data: str | None, context: int, formats: bool = True) -> Corpus:
         ) from None
     if not len(tokens):
         raise _nothing_in(source, skipped)
+    if data is not None and not resumes:
+        _require_all_text(found.files, skipped)
     if len(tokens) < (least := HELD_OUT_PARTS * (context + 1)):
         raise UserError(
             f"the data {source} is too short: it has {len(tokens)} bytes, and a `context` of "
             f"{context} needs {least}, since a tenth is held out. Add text, or lower `context`."
         )
     notices = (
-        *files.notice("Files skipped as not UTF-8 text", skipped),
+        *files.notice("Files skipped as not text", [*skipped]),
         *files.notice("Links and folders skipped as unreadable", found.unreadable),
         *files.notice('JSON files read as plain text, with no "text" field', without_field),
     )

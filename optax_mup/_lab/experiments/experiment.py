@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from optax_mup._lab.train import folder, loop, plots, sizes, stopping
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.log import FolderLog
 from optax_mup._lab.train.mesh import make_mesh
-from optax_mup._lab.train.resume import require_unchanged
+from optax_mup._lab.train.resume import require_unchanged, saved_settings
 
 _ENDED = ("finished", "diverged")
 
@@ -27,6 +27,35 @@ class Result(NamedTuple):
     # Infinite if the run diverged.
     loss: float
     records: list[Record]
+
+
+def _sampling_in(parent: Path) -> str | None:
+    """That of a run in one of the folder's subfolders, if any has started."""
+    with storage.reading(parent):
+        for path in sorted(parent.iterdir()) if parent.is_dir() else ():
+            if path.is_dir() and (run := folder.read_run(path)):
+                return saved_settings(path, run)["sampling"]
+    return None
+
+
+def as_begun(variants: Sequence[Variant[Any]], out: Path) -> list[Variant[Any]]:
+    """Gives the variants that name no `sampling` that of the runs in `out`.
+
+    Runs and variants that are added get it too, or the table would set unlike runs side by side.
+    """
+    stored = {
+        variant.slug: _sampling_in(out / variant.slug if variant.grid.has_variants else out)
+        for variant in variants
+        if "sampling" not in variant.config.model_fields_set
+    }
+    if (shared := next(filter(None, stored.values()), None)) is None:
+        return list(variants)
+    return [
+        variant._replace(config=variant.at(sampling=stored[variant.slug] or shared))
+        if variant.slug in stored
+        else variant
+        for variant in variants
+    ]
 
 
 class Experiment:
@@ -76,7 +105,11 @@ class Experiment:
         user = loop.User(
             self._requests, self.console.print, lambda i, _: self.bars.update(task, completed=i)
         )
-        with contextlib.suppress(Diverged), FolderLog(config, corpus.checksum, resume=True) as log:
+        with (
+            contextlib.suppress(Diverged),
+            FolderLog(config, corpus.checksum, resume=True) as log,
+            self._requests.told_apart(self.console.print),
+        ):
             loop.run(config, corpus, make_mesh(config), log, user)
         self.bars.remove_task(task)
 

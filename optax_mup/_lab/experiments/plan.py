@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from optax_mup._lab import settings, storage
-from optax_mup._lab.commands import Grid
+from optax_mup._lab.commands import CoordCheck, Grid
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 
@@ -78,7 +78,11 @@ def load(command: type[_G], paths: Sequence[Path], flags: Mapping[str, Any]) -> 
             values.pop("out", None)
         # A run folder's config is better known by the folder's name.
         stem = path and (Path(path).absolute().parent.name if path.stem == "config" else path.stem)
-        tables = values.pop("variants", {stem or flags.get("rule", Config().rule): {}})
+        if command is CoordCheck:
+            # The recipe's first steps lengthen with the width, up to a cap, which would fail it.
+            values.setdefault("rule", "sso")
+        rule = flags.get("rule", values.get("rule", Config().rule))
+        tables = values.pop("variants", {stem or rule: {}})
         if not (isinstance(tables, dict) and {*map(type, tables.values())} == {dict}):
             raise UserError(f"`variants` in {path} must be sections, each as [variants.NAME].")
         for name, own in tables.items():

@@ -1,12 +1,12 @@
 """Causal attention, by the best of JAX's implementations that the device has."""
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from optax_mup._lab.config import Config
 from optax_mup._lab.train.placement import BATCH_AXES, on_each_device
@@ -21,11 +21,13 @@ def can_fuse(config: Config) -> bool:
     return fits and config.fused_attention and config.compute_dtype == "bfloat16"
 
 
-def implementation(config: Config, device: Any) -> Implementation:
-    """Only cuDNN's never stores the logits, which grow with the square of the context.
+def implementation(config: Config, mesh: Mesh | None) -> Implementation:
+    """For training on `mesh`, or without one for any use on the default device.
 
+    Only cuDNN's never stores the logits, which grow with the square of the context.
     `jax.nn.dot_product_attention` does not choose it by itself, and raises where it does not fit.
     """
+    device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
     # NVIDIA's are such as "9.0", and AMD's such as "gfx942".
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     if not major.isdigit() or config.compute_dtype != "bfloat16":
@@ -33,7 +35,8 @@ def implementation(config: Config, device: Any) -> Implementation:
     if int(major) < 8:
         # For bfloat16, JAX asks for a kind of product that GPUs before Ampere do not have.
         return "xla_float32"
-    return "cudnn" if can_fuse(config) else "xla"
+    # A sample's length need not suit the kernel, and a coordinate check cannot look inside it.
+    return "cudnn" if mesh is not None and can_fuse(config) else "xla"
 
 
 def attend(query: Array, key: Array, value: Array, scale: float, how: Implementation) -> Array:

@@ -7,6 +7,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,40 +18,62 @@ from optax_mup._lab import storage
 from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import Stranding, UserError
+from optax_mup._lab.train import launchers
 
 # How long a network disk may take to show a new file to the other hosts.
 _DISK_SECONDS = 5
 
 
-def join(config: Config) -> None:
-    if config.coordinator is not None:
-        jax.distributed.initialize(
-            config.coordinator,
-            config.processes,
-            config.process_id,
-            cluster_detection_method="deactivate",
+def _meeting(config: Config, task: launchers.Task | None) -> dict[str, Any]:
+    """The arguments that tell JAX where the processes meet, or none if it is to find out."""
+    if config.processes is not None:
+        place = {"num_processes": config.processes, "process_id": config.process_id}
+    elif task and (config.coordinator or not launchers.known_to_jax(task)):
+        place = {"num_processes": task.size, "process_id": task.rank}
+    elif config.coordinator:
+        raise UserError(
+            "`coordinator` is set, but neither Slurm nor MPI started this process. Give "
+            "`--processes` and `--process-id` too."
         )
-    elif config.distributed:
-        try:
-            jax.distributed.initialize()
-        except ValueError:
+    else:
+        return {}
+    given: dict[str, Any] = {"coordinator_address": config.coordinator}
+    if task and not config.coordinator:
+        address = launchers.local_coordinator(task)
+        given = {"coordinator_address": address, "coordinator_bind_address": address}
+    return given | place | {"cluster_detection_method": "deactivate"}
+
+
+def join(config: Config) -> None:
+    if not (config.distributed or config.coordinator):
+        return
+    task = launchers.task()
+    meeting, gpus = _meeting(config, task), launchers.own_gpus(task)
+    try:
+        jax.distributed.initialize(**meeting, local_device_ids=gpus)
+    except Exception as error:  # Each kind of cluster that JAX asks has errors of its own.
+        if meeting:
             raise UserError(
-                "`distributed` is set, but JAX found no TPU pod, Slurm or MPI job around this "
-                "process. Give `--coordinator`, `--processes` and `--process-id`, or "
-                "`--distributed false` for one machine."
-            ) from None
+                f"cannot join the processes at {meeting['coordinator_address']}: "
+                f"{storage.reason(error)}. Give `--coordinator` process 0's host and a free port."
+            ) from error
+        raise UserError(
+            "`distributed` is set, but JAX found no TPU pod, Slurm or MPI job that it can join "
+            f"({storage.reason(error)}). Give `--coordinator`, `--processes` and `--process-id`, "
+            "or `--distributed false` for one machine."
+        ) from error
 
 
 def idle_gpus() -> str | None:
-    """A notice if Slurm gave a node more GPUs than tasks, since JAX gives each task only one."""
+    """A notice if Slurm gave a node GPUs that its tasks cannot share out evenly."""
     names = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_NUM_NODES")
     per_node, nodes = (
         int(text) if text.isdecimal() else 0 for text in (os.getenv(n, "") for n in names)
     )
     if jax.distributed.is_initialized() and per_node * nodes > jax.device_count():
         return (
-            f"Only {jax.device_count()} of the job's {per_node * nodes} GPUs are in use, since JAX "
-            f"gives each Slurm task one. Start it with --ntasks-per-node={per_node}."
+            f"Only {jax.device_count()} of the job's {per_node * nodes} GPUs are in use. "
+            f"Start it with --ntasks-per-node={per_node}."
         )
     return None
 
@@ -78,14 +101,17 @@ def from_leader(text: str) -> str:
 
 
 def all_see(folder: Path) -> bool:
-    """Whether the leader's folder is on a shared disk, and not just one of the same name."""
+    """Whether the leader's folder is on a shared disk, and not just one of the same name.
+
+    A folder that is yet to be made is judged by the nearest one above it.
+    """
     if jax.process_count() == 1 or storage.in_bucket(folder):
         return True
-    sign = folder / f".{uuid.uuid4().hex}"
+    sign = next(filter(os.path.isdir, (folder, *folder.parents)), folder) / f".{uuid.uuid4().hex}"
     with together(), storage.writing(folder):
         if leads():
             sign.touch()
-    sign, deadline = folder / from_leader(sign.name), time.monotonic() + _DISK_SECONDS
+    sign, deadline = Path(from_leader(str(sign))), time.monotonic() + _DISK_SECONDS
     while not os.path.exists(sign) and time.monotonic() < deadline:
         time.sleep(0.2)
     seen = bool(_from_each(os.path.exists(sign)).all())

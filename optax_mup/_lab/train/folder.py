@@ -14,6 +14,8 @@ from optax_mup._lab.errors import UserError
 from optax_mup._lab.train import locks
 
 FORMAT = 1
+# Holds the runs that have no `out`.
+RUNS = "runs"
 Record = dict[str, Any]
 
 
@@ -115,7 +117,7 @@ def _take(path: Path, resume: bool, command: str) -> bool:
 def claim(config: Config, resume: bool, command: str = "train") -> tuple[Path, locks.Lock]:
     """Locks a folder for the run. It must be empty or, with `resume`, belong to `command`."""
     if config.out is None:
-        names = (Path("runs", f"{config.rule}-{number}") for number in itertools.count(1))
+        names = (Path(RUNS, f"{config.rule}-{number}") for number in itertools.count(1))
     else:
         names = [storage.locate(config.out)]
     hint = ""

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import optax_mup as mup
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import attention, cross_entropy, placement, rules
+from optax_mup._lab.train import cross_entropy, placement, rules
 from optax_mup._lab.train.model import Signals, Transformer
 
 # Compiling takes longer than a small run, so runs share compiled programs where they can. These
@@ -27,12 +27,10 @@ _UNREAD = ("seed", "out", "data", "tokens", "sampling", "checkpoint_every", "log
 _DRAWN_BY = ("width", "layers", "head_size", "experts", "scan_layers", "split_heads")
 
 
-def blank_model(
-    config: Config, vocabulary: int, how: attention.Implementation = "xla"
-) -> tuple[Any, Any]:
+def blank_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tuple[Any, Any]:
     """The model's graph, and parameters whose matrices are yet to be drawn."""
     graph, shapes = nnx.split(
-        nnx.eval_shape(lambda: Transformer(config, vocabulary, nnx.Rngs(0), how))
+        nnx.eval_shape(lambda: Transformer(config, vocabulary, nnx.Rngs(0), mesh))
     )
     # `initialize` keeps the gains as they are, and these are the model's only other parameters.
     return graph, jax.tree.map(lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape), shapes)
@@ -128,8 +126,7 @@ class Learner:
         self.config, self._mesh = config, mesh
         self._numbers = config.model_dump(include={*_TRACED})
         self._program = config.model_copy(update=dict.fromkeys(_TRACED + _UNREAD))
-        how = attention.implementation(config, mesh.devices.flat[0])
-        self._graph, self._blank = blank_model(config, vocabulary, how)
+        self._graph, self._blank = blank_model(config, vocabulary, mesh)
         self._params_placed = placement.param_shardings(self._blank, mesh)
         self.params = _placed(self._blank, self._params_placed)
         self._state_placed = mup.state_shardings(rules.optimizer(config), self.params)

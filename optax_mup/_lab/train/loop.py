@@ -26,6 +26,8 @@ _VALIDATIONS = 5
 # A bounded model cannot reach an infinite loss, so a run also counts as diverged at this multiple
 # of the loss of a uniform guess.
 _DIVERGED = 3
+# A run is stuck once the recipe has skipped this many steps in a row.
+_STUCK = 20
 
 
 class User(NamedTuple):
@@ -44,7 +46,7 @@ def _norms(learner: Learner) -> Record:
         worst = np.argmax(row.norm / row.bound)
         norm, bound = (float(np.ravel(x / row.unit)[worst]) for x in (row.norm, row.bound))
         norms[path] = {"norm": norm, "bound": bound}
-    return {"worst_ratio": report.worst, "norms": norms}
+    return {"worst_ratio": report.worst, "skipped_steps": report.skipped_steps, "norms": norms}
 
 
 def _restore(learner: Learner, log: Log, user: User) -> int:
@@ -54,7 +56,7 @@ def _restore(learner: Learner, log: Log, user: User) -> int:
     def as_saved(saved: checkpoints.Named) -> checkpoints.Named:
         """An earlier release may have saved other arrays of the optimizer's state."""
         own, stored = like["opt_state"], saved["opt_state"]
-        if stored.keys() <= own.keys():
+        if stored.keys() == own.keys():
             return like
         placed = {
             path: own[path] if path in own else learner.spread(x) for path, x in stored.items()
@@ -69,8 +71,16 @@ def _restore(learner: Learner, log: Log, user: User) -> int:
     return done
 
 
-def _require_stable(config: Config, corpus: Corpus, record: Record, log: Log) -> None:
-    highest = float(np.max([record["loss"], record.get("validation_loss", record["loss"])]))
+def _require_stable(config: Config, corpus: Corpus, record: Record, idle: int, log: Log) -> None:
+    """`idle` counts the latest steps if all were skipped, in which case the record has no loss."""
+    if idle >= min(_STUCK, config.steps):
+        raise Diverged(
+            f"the run is stuck: the {idle} steps up to step {record['step']} were all skipped, "
+            "since their gradients were not finite. Start again with a lower `--learning-rate` "
+            f"than {config.learning_rate:g}, or a lower `--radius`. The metrics so far are in "
+            f"{log.path}."
+        )
+    highest = float(np.max([0 if idle else record["loss"], record.get("validation_loss", 0)]))
     if not highest < _DIVERGED * math.log(corpus.vocabulary):
         raise Diverged(
             f"the run diverged: the loss is {highest:.4g} at step {record['step']}. Lower "
@@ -94,6 +104,7 @@ def _steps(
     validated = {math.ceil(config.steps * (i + 1) / _VALIDATIONS) for i in range(_VALIDATIONS)}
     with cluster.together():
         held_out = feed.validation()
+    skipped, idle = learner.norms().skipped_steps if done else 0, 0
     lap = time.monotonic()
     start = lap - (log.records[-1]["seconds"] if log.records else 0)
     for step, batch in enumerate(feed.training(done), done + 1):
@@ -107,13 +118,23 @@ def _steps(
         if not (step == 1 or step % config.log_every == 0 or step in validated or saves):
             user.watch(step, None)
             continue
-        loss = float(np.mean(losses))
-        record: Record = {"step": step, "loss": loss, "learning_rate": float(rate(step - 1))}
-        record["step_seconds"] = (time.monotonic() - lap) / len(losses)
-        record["tokens_per_second"] = config.batch_size * config.context / record["step_seconds"]
+        ordered, seconds = np.sort(losses), (time.monotonic() - lap) / len(losses)
+        measured = _norms(learner)
+        # Skipped steps do not count towards the loss. Theirs are taken to be the highest, or NaN.
+        lost, skipped = measured["skipped_steps"] - skipped, measured["skipped_steps"]
+        taken = ordered[: len(losses) - lost]
+        loss, idle = (float(np.mean(taken)), 0) if len(taken) else (math.nan, idle + lost)
+        record: Record = {"step": step, "loss": loss}
+        record["learning_rate"] = float(rate(max(step - 1 - skipped, 0)))
+        record["step_seconds"] = seconds
+        record["tokens_per_second"] = config.batch_size * config.context / seconds
         if step in validated:
             record |= learner.evaluate(held_out)
-        record |= _norms(learner) | {"seconds": time.monotonic() - start}
+        record |= measured | {"seconds": time.monotonic() - start}
+        if lost:
+            user.tell(
+                f"Steps skipped by step {step}, for gradients that were not finite: {skipped}"
+            )
         with cluster.together():
             if feed.failure:
                 raise feed.failure
@@ -122,7 +143,7 @@ def _steps(
         with cluster.together():
             log.append(record, flush=saves)
         user.watch(step, record)
-        _require_stable(config, corpus, record, log)
+        _require_stable(config, corpus, record, idle, log)
         if saved and saves:
             saved.save(step, learner.state)
         if stops:

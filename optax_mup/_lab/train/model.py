@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from optax_mup._lab.config import ACTIVE_EXPERTS, Config
-from optax_mup._lab.train.attention import Implementation, attend
+from optax_mup._lab.train.attention import Implementation, attend, implementation
 from optax_mup._lab.train.placement import by_sequence
 
 _ROTARY_BASE = 10_000.0
@@ -46,8 +47,8 @@ class Logits(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs, implementation: Implementation) -> None:
-        self.implementation: Implementation = implementation
+    def __init__(self, config: Config, rngs: nnx.Rngs, attention: Implementation) -> None:
+        self.implementation: Implementation = attention
         heads, how = (config.width // config.head_size, config.head_size), _linear(config, rngs)
         self.query = nnx.LinearGeneral(config.width, heads, **how)
         self.key = nnx.LinearGeneral(config.width, heads, **how)
@@ -138,8 +139,9 @@ class Transformer(nnx.Module):
     """The residual stream, the norms and the logits are float32 at any `compute_dtype`."""
 
     def __init__(
-        self, config: Config, vocabulary: int, rngs: nnx.Rngs, attention: Implementation = "xla"
+        self, config: Config, vocabulary: int, rngs: nnx.Rngs, mesh: Mesh | None = None
     ) -> None:
+        attention = implementation(config, mesh)
         self.remat = config.remat
         self.embed = nnx.Embed(vocabulary, config.width, rngs=rngs)
         blocks = [Block(config, rngs, attention) for _ in range(config.layers)]

@@ -12,7 +12,8 @@ from optax_mup._lab.train.folder import Record, read_run, resolved
 
 def saved_settings(path: Path, run: Record) -> dict[str, Any]:
     """Those with which the run started. Format 1 may have them only in its `config.toml`."""
-    return run.get("settings") or settings.read(path / "config.toml")
+    # A run that does not name its sampling is from when there was only one.
+    return {"sampling": "random"} | (run.get("settings") or settings.read(path / "config.toml"))
 
 
 def _require_same(path: Path, given: Mapping[str, Any], checksum: int | None = None) -> None:
@@ -51,9 +52,10 @@ def config_of(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config
     if run := read_run(path):
         _require_same(path, flags)
         file = file or path / "config.toml"
-        # The default rule may have changed since the run began, and the other defaults follow it.
-        if (rule := saved_settings(path, run).get("rule")) and "rule" not in settings.read(file):
-            flags = {"rule": rule, **flags}
+        # These defaults may have changed since the run began. The others follow the rule.
+        saved, written = saved_settings(path, run), settings.read(file)
+        kept = {"rule", "sampling"} & (saved.keys() - written.keys())
+        flags = {**{key: saved[key] for key in kept}, **flags}
     elif named:
         raise UserError(f"{named} holds no run to resume. Give `--resume` a run folder.")
     return settings.load(file, {**flags, "out": out})

@@ -40,7 +40,8 @@ def _conclude(console: Console, config: Config, outcome: Record, path: Path) -> 
     console.print(f"config, metrics and plot are in {path}")
 
 
-def _shares_a_disk(console: Console, config: Config, path: Path) -> bool:
+def _shares_a_disk(config: Config) -> bool:
+    path = storage.locate(cluster.from_leader(config.out or folder.RUNS))
     shared = cluster.all_see(path)
     with cluster.together():
         if not shared and cluster.leads() and any(path.glob("checkpoints/*")):
@@ -49,7 +50,11 @@ def _shares_a_disk(console: Console, config: Config, path: Path) -> bool:
                 "folder to one, or to a bucket."
             )
     if config.checkpoint_every and not shared:
-        console.print(f"No checkpoints: they need {path} in a bucket, or on a shared disk.")
+        raise UserError(
+            f"{path} is not on a disk that every process sees, so the weights could not be saved. "
+            "Give `--out` a folder on one or gs://BUCKET/FOLDER, or `--checkpoint-every 0` to keep "
+            "only the metrics."
+        )
     return shared
 
 
@@ -88,14 +93,14 @@ def train(config: Config, resume: bool = False) -> None:
         return
     with cluster.together():
         sizes.require_least_room(config, corpus.vocabulary, mesh)
+    shared = _shares_a_disk(config)
     with stopping.watched() as requests:
         with cluster.together():
             log = FolderLog(config, corpus.checksum, resume) if cluster.leads() else Log()
         with log:
             log.path = storage.locate(cluster.from_leader(str(config.out or log.path)))
             _announce(console, config, corpus, mesh)
-            shared = _shares_a_disk(console, config, log.path)
-            with terminal.bars(console) as bar:
+            with requests.told_apart(console.print), terminal.bars(console) as bar:
                 user = loop.User(requests, console.print, _watcher(console, bar, config.steps))
                 outcome = loop.run(config, corpus, mesh, log, user, can_save=shared)
     if cluster.leads():

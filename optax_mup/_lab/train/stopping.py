@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,14 +23,25 @@ class Requests:
 
     def stop_after_step(self) -> bool:
         """Call it once a step. It is true on every process at the same one."""
-        if self.interrupted:
-            raise KeyboardInterrupt
         # JAX stops at the step after the last one that it was told of, which is 0 until the first
         # call. So count from this start, or a resumed run would miss a signal while it compiles.
         self._steps, self.stepping = self._steps + 1, True
-        return self.terminated or ocp.utils.reached_preemption(self._steps)
+        return self.interrupted or self.terminated or ocp.utils.reached_preemption(self._steps)
+
+    @contextlib.contextmanager
+    def told_apart(self, tell: Callable[[str], None]) -> Iterator[None]:
+        """The loop saves and stops alike for both signals, but Ctrl-C asks for no restart."""
+        try:
+            yield
+        except Preempted as stop:
+            if not self.interrupted:
+                raise
+            tell(f"Ctrl-C: {stop}")
+            raise KeyboardInterrupt from None
 
     def stop_between_runs(self) -> None:
+        if self.interrupted:
+            raise KeyboardInterrupt
         if self.stop_after_step():
             raise Preempted("stopped by SIGTERM. The same command goes on from here.")
         self.stepping = False
