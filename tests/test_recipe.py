@@ -88,12 +88,14 @@ def test_sharded_steps_are_those_of_one_device(ns_dtype):
     """The tall and the wide matrices share one turn of the devices, and all reach their bounds."""
     down, up = ref.gaussian(2, 32, 16) / 16, ref.gaussian(2, 16, 32) / 4
     params = {"layers": {"down": {"kernel": down}, "up": {"kernel": up}}}
-    # Shards sum the global norm in another order, and a half type would magnify its last bit.
+    # A half type magnifies the last bit of a sum, so there both programs must add in one order.
+    # Shards would reorder the global norm, and these two passes of the compiler any other sum.
     tx = mup.recipe(5, radius=0.7, ns_dtype=ns_dtype, max_grad_norm=None if ns_dtype else 1.0)
+    in_order = {"xla_disable_hlo_passes": "fusion,algsimp"} if ns_dtype else None
     mesh = jax.make_mesh((4,), ("fsdp",), (jax.sharding.AxisType.Auto,))
     placed = jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "fsdp")))
     init = jax.jit(tx.init, out_shardings=mup.state_shardings(tx, placed))
-    step, ends = stepper(tx), []
+    step, ends = jax.jit(stepper(tx), compiler_options=in_order), []
     for moved, state in ((params, tx.init(params)), (placed, init(placed))):
         for _ in range(3):
             moved, state = step(moved, state, moved)
