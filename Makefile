@@ -5,13 +5,16 @@ PLATFORM ?= cuda
 EXTRA ?= cuda12
 ACCURACY = tests/linalg tests/rules
 
-.PHONY: train test notebooks lint api models h100 h100-trainer t4 emulated card gpu measure
+.PHONY: train test test-all notebooks lint api models h100 h100-trainer t4 emulated card gpu measure
 
 # Pass flags as in: make train ARGS="configs/post_clip.toml --steps 100"
 train: $(VENV)/has-train
 	$(VENV)/bin/optax-mup train $(ARGS)
 
 test: $(VENV)/has-dev
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
+
+test-all: $(VENV)/has-dev
 	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # With one CPU device, as a notebook starts, where the tests have eight.
@@ -52,8 +55,8 @@ h100 h100-trainer t4:
 
 # The tests of `gpu`, on a CPU that takes each accelerator's routes and rounds as it does.
 emulated: $(VENV)/has-dev
-	$(MAKE) test ARGS="$(ACCURACY) --emulate gpu $(ARGS)"
-	$(MAKE) test ARGS="$(ACCURACY) --emulate tpu $(ARGS)"
+	$(MAKE) test-all ARGS="$(ACCURACY) --emulate gpu $(ARGS)"
+	$(MAKE) test-all ARGS="$(ACCURACY) --emulate tpu $(ARGS)"
 
 # It installs nothing, and runs on whatever JAX the interpreter has.
 card:
