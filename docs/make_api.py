@@ -23,7 +23,7 @@ _TOP = """\
 # API
 
 Everything is in `import optax_mup as mup`, and `mup.__version__` is its version. Radii and learning
-rates are in [units](optimizers.md#units). `layout=` takes a [layout or its rules](layouts.md).
+rates are in [units](training.md#units). `layout=` takes a [layout or its rules](layouts.md).
 """
 
 

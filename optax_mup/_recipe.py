@@ -1,6 +1,6 @@
 """The best bounded optimizer that we know, and how its settings follow the size of a run.
 
-docs/fewer-steps.md has the runs behind every constant here.
+docs/results.md has the runs behind every constant here.
 """
 
 import dataclasses

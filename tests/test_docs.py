@@ -8,7 +8,9 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optax_mup as mup
@@ -19,34 +21,80 @@ from tests.helpers import step_once, stepper
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("notebooks/*.ipynb")),
 ]
+# The other pages compile an optimizer for a model of their own, which takes too long.
+QUICK = {"README.md", "layouts.md"}
+
+
+def read(page):
+    text = page.read_text(encoding="utf-8")
+    if page.suffix == ".ipynb":
+        return "\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"])
+    return text
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    return re.findall(r"^```python\n(.*?)^```", read(page), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run_and_keep_their_bounds(page):
+def anchors(page):
+    """The headings, as GitHub turns them into link targets."""
+    prose = re.sub(r"^```.*?^```", "", read(page), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in QUICK else pytest.mark.slow)
+        for page in filter(blocks, PAGES)
+    ],
+)
+def test_the_examples_run_learn_and_keep_their_bounds(page):
     names = {"__name__": __name__}
-    exec("\n".join(blocks(page)), names)
-    if "check" in names:
-        assert names["check"].passed, names["check"]
-        return
-    report = mup.norm_report(names["params"], names["state"], layout=names.get("layout"))
-    # The recipe starts at a quarter of its bound, and every other rule on it.
-    least = 0.2 if "mup.recipe(" in blocks(page)[-1] else 0.9
-    assert least < report.worst <= 1.01
+    for block in blocks(page):
+        exec(block, names)
+        # A block that trains must leave its `losses`, `params`, `state` and `layout`.
+        if "grad(" in block or "losses" in block:
+            first, *_, last = names.pop("losses")
+            assert last < first / 2
+            params, state, layout = names["params"], names["state"], names["layout"]
+            assert mup.diagnostics(state), "the optimizer has no bound"
+            assert mup.norm_report(params, state, layout=layout).worst <= 1.01
+        if "coord_check" in block:
+            assert names["check"].passed, names["check"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_names_exist(page):
-    text = page.read_text(encoding="utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
-    assert set(re.findall(r"(?<![\w-])mup\.(\w+)", text)) <= {*mup.__all__, "__version__"}
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    assert set(re.findall(r"(?<![\w-])mup\.(\w+)", read(page))) <= {*mup.__all__, "__version__"}
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ("optax_mup", "benchmarks", "tests")
+    for source in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        for page in re.findall(r"docs/[\w-]+\.md", read(source)):
+            assert (ROOT / page).exists(), f"{source} names {page}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", read(ROOT / "README.md")))
+    assert listed == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+
+
+def defined(function):
+    """A function of the page on writing transformations, without running that page's examples."""
+    (block,) = (block for block in blocks(ROOT / "docs/chains.md") if f"def {function}(" in block)
+    exec(block, names := {"jnp": jnp, "optax": optax, "mup": mup})
+    return names[function]
 
 
 def test_the_api_page_is_the_docstrings_of_every_public_name():
@@ -57,20 +105,16 @@ def test_the_api_page_is_the_docstrings_of_every_public_name():
 
 
 def test_the_manuals_constraint_follows_the_layout():
-    names = {}
-    exec("\n".join(blocks(ROOT / "docs/writing-a-rule.md")[::2]), names)
     layout = {"own": {"radius": 3}, "free": {"constrained": False}}
     params = dict.fromkeys(["w", *layout], np.diag(np.float32([10, 0.25])))
-    new, _ = step_once(mup.per_matrix(names["cap_columns"](), layout=layout), params, params)
+    new, _ = step_once(mup.per_matrix(defined("cap_columns")(), layout=layout), params, params)
     for path, cap in {"w": 1, "own": 3, "free": 20}.items():
         np.testing.assert_allclose(np.diag(new[path]), [cap, 0.5], rtol=1e-6)
 
 
 @pytest.mark.parametrize("scaling", ["mup", "adam_rms"])
 def test_the_manuals_normuon_follows_its_equations(scaling):
-    names = {}
-    exec(blocks(ROOT / "docs/writing-a-rule.md")[0], names)
-    tx = names["normuon"](0.1, mup.Layout(step_scaling=scaling))
+    tx = defined("normuon")(0.1, mup.Layout(step_scaling=scaling))
     weight = np.zeros((8, 24), np.float32)
     step, state, momentum, mean_square = stepper(tx), tx.init(weight), 0, 0
     for seed in range(3):

@@ -1,4 +1,4 @@
-"""Runs the blocks of docs/recipes.md that need packages which the tests do without."""
+"""Runs the blocks of the manual that need packages which the tests do without."""
 
 import re
 from pathlib import Path
@@ -9,11 +9,12 @@ import numpy as np
 
 import optax_mup as mup
 
-PAGE = Path(__file__).parents[2] / "docs/recipes.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def _run(heading: str) -> dict[str, Any]:
-    section = PAGE.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+def _run(page: str, heading: str) -> dict[str, Any]:
+    text = (DOCS / page).read_text(encoding="utf-8")
+    section = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     names: dict[str, Any] = {"__name__": __name__}
     exec("\n".join(re.findall(r"^```py\n(.*?)^```", section, re.M | re.S)), names)
     return names
@@ -28,14 +29,14 @@ def _trained(names: dict[str, Any], share: float) -> str:
 
 
 def keras() -> str:
-    names = _run("Keras 3")
+    names = _run("training.md", "Keras 3")
     for variable, value in zip(names["model"].trainable_variables, names["params"], strict=True):
         np.testing.assert_array_equal(variable.value, value)
     return _trained(names, 0.5)
 
 
 def fine_tuning() -> str:
-    names = _run("Fine-tuning a Hugging Face checkpoint")
+    names = _run("fine-tuning.md", "A Hugging Face checkpoint")
     pretrained = names["model"].params
     unmoved, _, _ = names["fine_tune"](0.0, steps=1)
     jax.tree.map(np.testing.assert_array_equal, unmoved, pretrained)

@@ -1,6 +1,6 @@
 """Bounds on the spectral norm that follow from inequalities, with no search for singular vectors.
 
-docs/optimizers.md gives the argument.
+docs/bounds.md gives the argument.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 No step is longer than a known length. So each hidden matrix keeps a ceiling on its norm, and adds
 that length to it at every step. Only when a ceiling passes its bound are the matrices measured, and
-only those that are really near it are cut. docs/optimizers.md gives the argument.
+only those that are really near it are cut. docs/bounds.md gives the argument.
 """
 
 import functools

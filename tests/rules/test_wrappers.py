@@ -1,4 +1,4 @@
-"""Which of Optax's wrappers keep a constraint's bound. docs/optimizers.md has these figures."""
+"""Which of Optax's wrappers keep a constraint's bound. docs/chains.md advises on each."""
 
 import jax
 import numpy as np
