@@ -8,6 +8,24 @@ from tests import references as ref
 from tests.helpers import RealTask
 
 
+def pytest_configure(config):
+    text = "slow_except(*ids): `make test` runs only these cases of the test, and the rest are slow"
+    config.addinivalue_line("markers", text)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Applies `slow_except`. An id is what pytest prints in brackets after the test's name."""
+    cases = yield
+    if isinstance(cases, list) and cases and (quick := cases[0].get_closest_marker("slow_except")):
+        by_id = {case.callspec.id: case for case in cases}
+        if unknown := set(quick.args) - set(by_id):
+            raise ValueError(f"{cases[0].originalname} has no case {unknown}, only {list(by_id)}.")
+        for name in set(by_id) - set(quick.args):
+            by_id[name].add_marker(pytest.mark.slow)
+    return cases
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _platform(request):
     if platform := request.config.getoption("--emulate"):

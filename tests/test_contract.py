@@ -97,6 +97,7 @@ def subject(request):
     return Subject(request.param)
 
 
+@pytest.mark.slow_except("recipe", "muon", "per_matrix")
 def test_one_trace_with_donation_and_extra_arguments(subject):
     traces = []
 
@@ -114,6 +115,7 @@ def test_one_trace_with_donation_and_extra_arguments(subject):
     subject.assert_reached(params)
 
 
+@pytest.mark.slow_except("muon", "per_matrix")
 def test_scan_under_vmap_over_the_learning_rate(subject):
     def train(rate):
         tx, grads = subject.make(rate), jax.tree.map(lambda *x: jnp.stack(x), *GRADS)
@@ -129,12 +131,14 @@ def pausing(count):
     return jnp.where(count < STEPS, RATE, 0.0)
 
 
+@pytest.mark.slow_except("recipe-inject_hyperparams", "per_matrix-inject_hyperparams")
 @pytest.mark.parametrize("inject", [False, True], ids=["bare", "inject_hyperparams"])
 def test_a_schedule_is_followed(subject, inject):
     tx = optax.inject_hyperparams(subject.make)(pausing) if inject else subject.make(pausing)
     subject.assert_reached(run(tx, grads=GRADS * 2)[0])
 
 
+@pytest.mark.slow_except("muon")
 def test_multi_steps_around_apply_if_finite(subject):
     tx = optax.MultiSteps(subject.tx, 2).gradient_transformation()
     poison = GRADS[0] | {"kernel": np.full_like(WEIGHT, np.nan)}
@@ -142,6 +146,7 @@ def test_multi_steps_around_apply_if_finite(subject):
     subject.assert_reached(run(optax.apply_if_finite(tx, 2), grads=[poison, *halves])[0])
 
 
+@pytest.mark.slow_except("muon-linen", "per_matrix-nnx")
 @pytest.mark.parametrize(
     "box",
     [lambda x: x, nnx.Param, lambda x: nn.Partitioned(x, (None,) * x.ndim)],
@@ -163,6 +168,7 @@ def test_partition_and_masked(subject, box):
     subject.assert_reached(dict(zip(sorted(PARAMS), jax.tree.leaves(params), strict=True)))
 
 
+@pytest.mark.slow_except("recipe", "muon", "per_matrix")
 def test_tree_map_params_finds_every_per_parameter_field(subject):
     marked = optax.tree_map_params(subject.tx, lambda _: "marked", subject.state)
     assert jax.tree.structure(marked) == jax.tree.structure(subject.state)
@@ -176,6 +182,7 @@ def mesh():
         yield
 
 
+@pytest.mark.slow_except("recipe")
 def test_nnx_optimizer_with_sharding_metadata(subject, mesh):
     kernel_init = nnx.with_partitioning(lambda *_: jnp.array(WEIGHT), (None, "model"))
     bias_init = nnx.with_partitioning(lambda *_: jnp.array(PARAMS["bias"]), ("model",))
@@ -195,6 +202,7 @@ def test_nnx_optimizer_with_sharding_metadata(subject, mesh):
     assert set(mup.diagnostics(optimizer)) == set(mup.diagnostics(subject.state))
 
 
+@pytest.mark.slow_except("per_matrix")
 def test_train_state_with_partitioned_boxes(subject):
     def boxed(tree):
         return {path: nn.Partitioned(x, (None, "model")[-x.ndim :]) for path, x in tree.items()}
@@ -209,6 +217,7 @@ def test_train_state_with_partitioned_boxes(subject):
         assert len(spec) <= x.ndim
 
 
+@pytest.mark.slow_except("muon-float64", "per_matrix-bfloat16")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float64], ids=["bfloat16", "float64"])
 def test_other_dtypes(subject, dtype):
     enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # as on Colab
@@ -223,6 +232,7 @@ def test_other_dtypes(subject, dtype):
         assert ref.distance(x, ref.f64(subject.params[path])) < 4 * max(jnp.finfo(dtype).eps, 1e-4)
 
 
+@pytest.mark.slow_except("muon-None", "recipe-bfloat16")
 @pytest.mark.parametrize("mu_dtype", [None, jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("name", ["muon", "sso", "hyperball", "adamw", "fine_tune", "recipe"])
 def test_bfloat16_params_with_float32_gradients(name, mu_dtype):
@@ -239,6 +249,7 @@ def test_bfloat16_params_with_float32_gradients(name, mu_dtype):
         assert x.dtype == expected or path.endswith(("count", "skipped"))
 
 
+@pytest.mark.slow_except("recipe", "muon", "per_matrix")
 def test_an_orbax_round_trip_gives_the_same_next_step(subject, tmp_path):
     saved = (subject.params, subject.state)
     with ocp.StandardCheckpointer() as checkpointer:

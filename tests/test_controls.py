@@ -30,6 +30,7 @@ KERNEL = ref.with_spectrum((6, 10), 2.5 * 0.8 ** np.arange(6))
 PARAMS = {"kernel": KERNEL, "bias": ref.gaussian(10)}
 
 
+@pytest.mark.slow_except("pre_decay", "adamw")
 @pytest.mark.parametrize("name", READY)
 def test_each_scanned_layer_moves_as_it_would_at_its_own_rate(name):
     stack = {path: np.stack([x, x]) for path, x in PARAMS.items()}
@@ -55,6 +56,7 @@ def test_a_single_layer_multiplier_joins_the_roles_and_lists_survive_json():
     assert mup.Layout.from_json(layout.to_json()) == layout
 
 
+@pytest.mark.slow_except("muon", "recipe")
 @pytest.mark.parametrize("name", READY)
 def test_decay_by_role(name):
     params = {"bias": np.full(4, 0.5, "f"), "scale": np.full(4, 0.5, "f")}
@@ -64,6 +66,7 @@ def test_decay_by_role(name):
     assert (new["bias"][0], new["scale"][0]) == pytest.approx((0.5, 0.5 * (1 - 0.06)))
 
 
+@pytest.mark.slow_except("muon", "adamw")
 @pytest.mark.parametrize("name", READY)
 def test_a_momentum_schedule_is_read_at_each_step(name):
     key, schedule = "b1" if name == "adamw" else "momentum", optax.linear_schedule(0.2, 0.9, 2)
@@ -76,6 +79,7 @@ def test_a_momentum_schedule_is_read_at_each_step(name):
         np.testing.assert_allclose(found["kernel"], expected["kernel"], atol=1e-5)
 
 
+@pytest.mark.slow_except("pre_decay")
 @pytest.mark.parametrize("name", BOUNDED)
 def test_the_norm_follows_a_radius_schedule_down(name):
     tx = BOUNDED[name](0.2, radius=optax.linear_schedule(2.0, 0.5, 10))

@@ -66,6 +66,7 @@ def test_steps_schedule_and_decay_mask_follow_the_equations(name):
         assert ref.distance(x - PARAMS[path], expected[path] - PARAMS[path]) < 1e-4, path
 
 
+@pytest.mark.slow_except("hyperball")
 @pytest.mark.parametrize(
     ("optimizer", "parts"),
     [
@@ -112,6 +113,7 @@ def test_under_pre_decay_the_leaves_that_adam_steps_are_clipped():
     np.testing.assert_allclose(new["scale"], [2.0, 0.6], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [mup.muon(0.03), mup.hyperball(0.03), mup.muon_sphere(0.03), mup.adamw(0.1)],
@@ -149,6 +151,7 @@ def test_optimizer_states_keep_their_format():
     assert layout(mup.sso(0.1)) == averages | numbers | vectors | solver
 
 
+@pytest.mark.slow_except("muon")
 @pytest.mark.parametrize(
     "make",
     [mup.muon, mup.sso, mup.hyperball, functools.partial(mup.recipe, weight_decay=0.0)],

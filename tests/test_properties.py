@@ -56,6 +56,7 @@ def norms(path, x, rms=False):
     return np.max(np.abs(x) if axis is None else np.linalg.norm(x, axis=axis))
 
 
+@pytest.mark.slow_except("fine_tune-float16")
 @pytest.mark.parametrize("route", range(3), ids=DTYPES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_step_descends_the_bound_holds_and_all_stays_finite(name, route):

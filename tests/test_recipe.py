@@ -15,6 +15,7 @@ from tests import references as ref
 from tests.helpers import RealTask, step_once, stepper
 
 
+@pytest.mark.slow
 def test_the_recipe_is_the_chain_of_public_parts_that_its_ablation_changes():
     params = gpt.init(jax.random.key(0), 11, 8, 32, 1)
     layout = mup.infer_layout(gpt.forward, params, np.zeros((1, 8), int))
@@ -33,6 +34,7 @@ def test_the_recipe_is_the_chain_of_public_parts_that_its_ablation_changes():
         assert ref.distance(ends[0][path], ref.f64(expected)) < 2e-3, path
 
 
+@pytest.mark.slow
 def test_the_bound_holds_at_every_step_of_a_run_at_far_too_high_a_rate(ns_dtype):
     radii = {"embedding": 6, "scale": 12, "down/kernel": 8, "head/kernel": 32, "kernel": 4}
     tx, worst = mup.recipe(50, learning_rate=1.2, weight_decay=0.0, ns_dtype=ns_dtype), {}
@@ -46,6 +48,7 @@ def test_the_bound_holds_at_every_step_of_a_run_at_far_too_high_a_rate(ns_dtype)
     assert min(worst["kernel"], worst["down/kernel"]) > 0.9
 
 
+@pytest.mark.slow_except("50-0.08")
 @pytest.mark.parametrize(("steps", "peak"), [(50, 0.08), (4000, 0.026 / 4**0.4)])
 def test_the_schedule_peaks_at_the_default_rate_and_goes_on_at_a_tenth_after_the_run(steps, peak):
     tx, params = mup.recipe(steps, radius=100.0), {"bias": jnp.zeros(2)}
@@ -59,6 +62,7 @@ def test_the_schedule_peaks_at_the_default_rate_and_goes_on_at_a_tenth_after_the
     np.testing.assert_allclose(rates, peak * np.concatenate([planned, later]), atol=1e-5)
 
 
+@pytest.mark.slow_except("8-2")
 @pytest.mark.parametrize(("layers", "radius"), [(2, 4), (3, 4), (8, 2)])
 def test_a_branchs_bound_shrinks_with_depth_only_past_eight_branches(layers, radius):
     params = jax.eval_shape(lambda: gpt.init(jax.random.key(0), 11, 8, 32, layers))
@@ -84,6 +88,7 @@ def test_a_frozen_leafs_gradient_does_not_count_towards_the_clip():
     assert np.trace(updates["kernel"]) < -0.2
 
 
+@pytest.mark.slow_except("None")
 def test_sharded_steps_are_those_of_one_device(ns_dtype):
     """The tall and the wide matrices share one turn of the devices, and all reach their bounds."""
     down, up = ref.gaussian(2, 32, 16) / 16, ref.gaussian(2, 16, 32) / 4
@@ -153,6 +158,7 @@ def test_transfer_composes_and_its_result_makes_a_recipe():
     assert isinstance(mup.recipe(**whole), optax.GradientTransformation)
 
 
+@pytest.mark.slow_except("64")
 @pytest.mark.parametrize("width", [64, 256])
 def test_splitting_by_head_caps_attention_logits_at_any_width(width):
     """The formula of docs/optimizers.md, met exactly by weights that are built to be the worst."""

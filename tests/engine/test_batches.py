@@ -24,6 +24,7 @@ def problem(shapes):
     return params, {path: ref.gaussian(*shape, seed=1) for path, shape in shapes.items()}
 
 
+@pytest.mark.slow_except("None")
 @pytest.mark.parametrize("ns_dtype", [None, "float16"])
 def test_a_prime_count_in_overlapping_chunks(ns_dtype, monkeypatch):
     params, grads = problem({"w": (7, 8, 12)})

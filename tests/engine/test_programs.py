@@ -46,6 +46,7 @@ def total_flops(experts):
     return measured(alone, "experts" if experts else "replicated", scanned=True)["flops"]
 
 
+@pytest.mark.slow_except("2d-auto-True")
 @eight_devices
 @pytest.mark.parametrize(("kind", "scanned"), [("auto", False), ("auto", True), ("explicit", True)])
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -58,6 +59,7 @@ def test_no_work_is_repeated(kind, layout, scanned):
     assert 8 * found["sent"] <= eighths * size(tree)
 
 
+@pytest.mark.slow
 @eight_devices
 @pytest.mark.parametrize("kind", KINDS)
 def test_collectives_grow_with_neither_leaves_nor_iterations(kind):
@@ -68,6 +70,7 @@ def test_collectives_grow_with_neither_leaves_nor_iterations(kind):
     assert 0 < collectives(48, 10) == collectives(16, 5)
 
 
+@pytest.mark.slow_except("auto")
 @eight_devices
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_experts_of_a_few_layers_are_not_gathered(kind):
@@ -79,6 +82,7 @@ def test_the_experts_of_a_few_layers_are_not_gathered(kind):
     assert 0 < 8 * sent <= 2 * size(tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [None, *KINDS])
 def test_every_rule_lowers_for_accelerators(kind):
     if kind == "explicit" and jax.__version_info__ < (0, 8):
@@ -96,6 +100,7 @@ def test_every_rule_lowers_for_accelerators(kind):
         assert not DECOMPOSITIONS.search(text)
 
 
+@pytest.mark.slow_except("{'method': 'svd'}-cuda")
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("how", [{"method": "svd"}, {"method": "top_k", "k": 2}], ids=str)
 def test_a_decomposition_would_be_seen(platform, how):
@@ -104,6 +109,7 @@ def test_a_decomposition_would_be_seen(platform, how):
     assert DECOMPOSITIONS.search(traced.lower(lowering_platforms=(platform,)).as_text())
 
 
+@pytest.mark.slow
 def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
     monkeypatch.setattr(run, "GROUP_BYTES", 2**20)
     tx, alone = mup.muon(0.1, layout=RULES), models.mesh_of("auto", (1, 1))
@@ -112,6 +118,7 @@ def test_temporary_memory_does_not_follow_the_depth(monkeypatch):
     assert temporary < 8 * run.GROUP_BYTES < sum(x.size for x in jax.tree.leaves(tree))
 
 
+@pytest.mark.slow_except("muon-0.1")
 @pytest.mark.parametrize(("make", "first"), [(mup.recipe, 100), (mup.muon, 0.1), (mup.sso, 0.1)])
 def test_no_update_makes_zeros_in_the_shape_of_a_scanned_leaf(make, first, monkeypatch):
     """On a GPU, XLA would merge them with the backward pass's, and keep them in memory."""
@@ -132,6 +139,7 @@ def test_a_bfloat16_momentum_halves_the_state():
         assert share < size(state) / size(tree) <= 1.02 * share
 
 
+@pytest.mark.slow
 @eight_devices
 @pytest.mark.parametrize("kind", KINDS)
 def test_groups_repeat_no_work(kind, monkeypatch):
@@ -140,6 +148,7 @@ def test_groups_repeat_no_work(kind, monkeypatch):
     assert 8 * measured(models.mesh_of(kind), "2d", scanned=False)["flops"] <= 1.15 * whole
 
 
+@pytest.mark.slow_except("False-explicit")
 @eight_devices
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("scanned", [False, True])

@@ -48,18 +48,21 @@ def check(name, kind, layout, layers, scanned):
     assert_placed(shardings(found), shardings(tree), tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_rule_with_fewer_matrices_than_devices(kind, layout):
     check("parts", kind, layout, 2, scanned=False)
 
 
+@pytest.mark.slow_except("sso-explicit")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["sso", "rms and adam"])
 def test_optimizers_on_an_uneven_stack(kind, name):
     check(name, kind, "2d", 11, scanned=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_helpers_outside_jit(kind):
     mesh, key = models.mesh_of(kind), jax.random.key(0)
@@ -75,6 +78,7 @@ def test_the_helpers_outside_jit(kind):
         assert_placed(shardings(found), shardings(tree), tree)
 
 
+@pytest.mark.slow_except("auto")
 @pytest.mark.parametrize("kind", KINDS)
 def test_initialize_from_shapes_and_inside_jit(kind):
     tree, key = models.shapes(models.mesh_of(kind), "fsdp", 1), jax.random.key(0)
@@ -110,6 +114,7 @@ def test_state_shardings_see_through_wrappers():
         mup.state_shardings(tx, bare)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_restores_on_another_mesh(tmp_path):
     tx = MAKERS["sso"]()
     before = models.shapes(models.mesh_of("auto"), "2d", 2, others=True)
@@ -134,6 +139,7 @@ def test_a_checkpoint_restores_on_another_mesh(tmp_path):
     assert_placed(shardings(found), shardings(target), target)
 
 
+@pytest.mark.slow
 def test_groups_change_no_result(monkeypatch):
     given, expected = on_one_device("sso", False, 2, False)
     monkeypatch.setattr(run, "GROUP_BYTES", 2**11)

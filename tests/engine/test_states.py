@@ -32,6 +32,7 @@ def two_steps(tx, params, grads):
     return start, update(grads, update(grads, start, params)[1], params)
 
 
+@pytest.mark.slow_except("pooled-auto")
 @pytest.mark.parametrize("kind", [*KINDS, "explicit auto", "auto explicit"])
 @pytest.mark.parametrize(
     ("layout", "layers", "scanned", "rules"),
@@ -56,6 +57,7 @@ def test_results_and_placement(kind, layout, layers, scanned, rules):
         assert x.size < 256 or 8 * math.prod(x.sharding.shard_shape(x.shape)) == x.size
 
 
+@pytest.mark.slow_except("zero-explicit")
 @pytest.mark.parametrize("kind", [*KINDS, "explicit auto"])
 @pytest.mark.parametrize("rule", [optax.scale_by_adam(), optax.set_to_zero()], ids=["adam", "zero"])
 def test_a_rule_that_ignores_its_inputs_stays_on_the_mesh(kind, rule):
@@ -66,6 +68,7 @@ def test_a_rule_that_ignores_its_inputs_stays_on_the_mesh(kind, rule):
     assert_placed(shardings(tx.update(params, state)[0]), shardings(tree), tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_state_with_a_random_key(kind):
     tree = models.shapes(models.mesh_of(kind), "2d", 3, scanned=True)
@@ -90,6 +93,7 @@ def moved(compiled, collective):
     ]
 
 
+@pytest.mark.slow_except("fsdp-auto-True")
 @pytest.mark.parametrize(
     ("kind", "scanned"), [("auto", False), ("auto", True), ("explicit", False)]
 )
@@ -106,6 +110,7 @@ def test_no_work_is_repeated_and_no_large_state_is_gathered(kind, layout, scanne
         assert max(map(math.prod, gathered)) <= 16 * 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_state_of_a_stack_that_fills_the_devices_never_moves(kind):
     def collectives(rule):

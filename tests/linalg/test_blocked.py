@@ -13,6 +13,7 @@ ODD = _FOUR_BLOCKS + 3
 SHAPES = [(ODD, ODD), (_FOUR_BLOCKS, 2 * ODD), (BLOCKED_SIDE + 1,) * 2, (2 * ODD, ODD)]
 
 
+@pytest.mark.slow_except("shape2")
 @pytest.mark.parametrize("shape", SHAPES)
 def test_msign(shape):
     gaussian = ref.gaussian(1, *shape)
@@ -22,6 +23,7 @@ def test_msign(shape):
     assert ref.descent(gaussian[0], signs[0]) >= 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES[:2])
 def test_a_step_out_is_clipped_and_a_decay_has_its_size(shape):
     weights = ref.family(shape)

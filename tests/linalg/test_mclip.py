@@ -8,6 +8,7 @@ from tests import references as ref
 METHODS = ["matmul", "svd", "two_msign", "top_k", "top_1_repeated"]
 
 
+@pytest.mark.slow_except("None")
 def test_default_is_within_two_percent_from_any_distance(ns_dtype, real):
     weights, momenta = real[0]
     side = weights.shape[1:]
@@ -43,6 +44,7 @@ def test_two_msign_is_as_exact_as_its_msigns():
     assert ref.distance(fine, ref.mclip(w, 1.0)) < 1e-4 < ref.distance(rough, ref.mclip(w, 1.0))
 
 
+@pytest.mark.slow_except("3-top_1_repeated")
 @pytest.mark.parametrize("method", ["top_k", "top_1_repeated"])
 @pytest.mark.parametrize("k", [1, 3, 50])
 @pytest.mark.usefixtures("exact_products")
@@ -51,6 +53,7 @@ def test_top_k_forms_clip_k_values_and_leave_the_rest(method, k):
     assert ref.distance(mup.mclip(w, 1.0, method=method, k=k), ref.mclip(w, 1.0, k)) < 1e-3
 
 
+@pytest.mark.slow_except("matmul")
 @pytest.mark.parametrize("method", METHODS)
 def test_degenerate_input(method):
     w = np.stack([np.zeros((6, 6)), 3 * np.eye(6), np.ones((6, 6)), ref.gaussian(6, 6) / 100])
@@ -61,12 +64,14 @@ def test_degenerate_input(method):
         np.testing.assert_allclose(clip(w, tau), expected, atol=0.02, err_msg=f"tau {tau}")
 
 
+@pytest.mark.slow_except("shape0")
 @pytest.mark.parametrize("shape", [(1, 7), (7, 1), (2, 2)])
 def test_tiny_shapes(shape):
     w = ref.gaussian(*shape)
     assert ref.distance(mup.mclip(w, 0.4), ref.mclip(w, 0.4)) < 0.02
 
 
+@pytest.mark.slow_except("None")
 def test_a_matrix_inside_is_returned_bit_for_bit(ns_dtype):
     w = ref.family((24, 40))
     np.testing.assert_array_equal(mup.mclip(w, 1.001, ns_dtype=ns_dtype), w)

@@ -27,6 +27,7 @@ def test_norm_and_descent(ns_dtype, real):
     assert np.median(descents) >= 0.97
 
 
+@pytest.mark.slow_except("float16")
 def test_norm_at_other_step_counts(ns_dtype):
     for steps in (2, 3, 8, 12):
         norms = ref.norm(mup.msign(ref.family((48, 192)), ns_steps=steps, ns_dtype=ns_dtype))
@@ -88,6 +89,7 @@ def test_batches_jit_and_vmap_agree():
     assert mup.msign(jnp.zeros((0, 4))).shape == (0, 4)
 
 
+@pytest.mark.slow_except("bfloat16")
 def test_norm_where_rounding_errors_add_up(ns_dtype):
     """Equal entries round alike, and the all-ones matrix has the largest Gram matrix there is."""
     levels = np.random.default_rng(0).uniform(0, 1, (300, 4))
@@ -106,6 +108,7 @@ def test_a_half_type_is_really_stored_and_survives_any_scale(half):
     assert max(ref.distance(sign, ref.msign(x)) for sign in signs) < 0.02
 
 
+@pytest.mark.slow_except("tpu")
 @pytest.mark.parametrize("platform", emulation.PLATFORMS)
 def test_full_width_storage_under_an_accelerators_rounding(platform):
     x = ref.family((48, 192))
@@ -116,6 +119,7 @@ def test_full_width_storage_under_an_accelerators_rounding(platform):
     np.testing.assert_allclose(clipped, 0.99, rtol=0.005)
 
 
+@pytest.mark.slow_except("1e-07")
 @pytest.mark.parametrize("size", [1e-7, 1e4])
 def test_derivatives_of_any_size_survive_float16(size):
     x, weights = ref.gaussian(48, 24), ref.gaussian(48, 24, seed=1)

@@ -13,6 +13,7 @@ from optax_mup._linalg import products
 PARAMS = {name: np.ones((8, 20), np.float32) for name in ("w", "embedding", "head")}
 
 
+@pytest.mark.slow_except("subspace")
 @pytest.mark.parametrize("solver", ["subspace", "bisection"])
 def test_every_product_states_its_precision_and_none_is_a_decomposition(solver, monkeypatch):
     tx = optax.chain(

@@ -55,6 +55,7 @@ def ratios(tx, steps=80, start=0.4):
     return ref.norm(arrived) / BOUND, np.asarray(reported)
 
 
+@pytest.mark.slow_except("None-before the rate", "float16-recipe, then ema")
 @pytest.mark.parametrize("name", WRONG)
 def test_a_chain_that_breaks_the_bound_shows_by_how_much(name, ns_dtype):
     true, reported = ratios(WRONG[name](ns_dtype=ns_dtype))
@@ -63,6 +64,7 @@ def test_a_chain_that_breaks_the_bound_shows_by_how_much(name, ns_dtype):
     assert reported[true < 0.99].max() <= 1.001
 
 
+@pytest.mark.slow_except("None-sso")
 @pytest.mark.parametrize("name", ["clip", "sso"])
 def test_a_chain_that_keeps_the_bound_is_measured_only_at_first(name, ns_dtype, monkeypatch):
     """That would cost as much as the step."""
@@ -78,6 +80,7 @@ def test_a_chain_that_keeps_the_bound_is_measured_only_at_first(name, ns_dtype, 
     assert doubts == [True] + [False] * 79
 
 
+@pytest.mark.slow_except("clip-float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "tx",
@@ -105,6 +108,7 @@ def test_in_the_rms_norm_too(tx):
     assert mup.scalar_diagnostics(state)["worst_ratio"] == pytest.approx(1.5)
 
 
+@pytest.mark.slow_except("clip")
 @pytest.mark.parametrize("name", BOUNDED)
 def test_nan_weights_keep_no_bound(name):
     tx, w = BOUNDED[name](), jnp.eye(4)
@@ -112,6 +116,7 @@ def test_nan_weights_keep_no_bound(name):
     assert np.isnan(mup.scalar_diagnostics(state)["worst_ratio"])
 
 
+@pytest.mark.slow
 def test_weights_that_lag_show_even_once_the_top_vectors_have_settled():
     tx, w = optax.chain(BOUNDED["clip"](), optax.ema(0.9)), ref.gaussian(16, 16) / 8
     step, state, true, reported = stepper(tx), tx.init(w), [], []
@@ -124,6 +129,7 @@ def test_weights_that_lag_show_even_once_the_top_vectors_have_settled():
     np.testing.assert_allclose(np.array(reported)[broken], np.array(true)[broken], rtol=0.005)
 
 
+@pytest.mark.slow_except("12.5")
 @pytest.mark.parametrize("factor", [12.5, np.nan])
 def test_a_step_that_is_skipped_still_shows_the_weights(factor):
     tx, w = mup.recipe(9), jnp.eye(8)

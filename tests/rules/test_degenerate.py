@@ -41,6 +41,7 @@ def all_finite(tree):
     return all(np.isfinite(ref.f64(x)).all() for x in jax.tree.leaves(tree))
 
 
+@pytest.mark.slow_except("clip", "decay bfloat16", "subspace float16")
 @pytest.mark.parametrize("name", [*BOUNDED, *HALVES, "bisection float16"])
 def test_special_weights_and_gradients(name):
     n, eye = 12, np.eye(12)
@@ -71,6 +72,7 @@ def test_special_weights_and_gradients(name):
             assert np.abs(residual).max() <= 1e-3
 
 
+@pytest.mark.slow_except("decay")
 @pytest.mark.parametrize("name", ["clip", "decay", "subspace", *HALVES[1::2]])
 def test_the_warm_vector_recovers_from_a_zero_weight(name):
     weight, tx = np.zeros((12, 20), np.float32), chain(name, radius=0.5)
@@ -82,6 +84,7 @@ def test_the_warm_vector_recovers_from_a_zero_weight(name):
     assert ref.f64(found.u) @ weight @ ref.f64(found.v) >= 0.9 * ref.norm(weight)
 
 
+@pytest.mark.slow_except("subspace")
 @pytest.mark.parametrize("name", ["clip", "top_k", "decay", "subspace", "bisection", *HALVES[-2:]])
 def test_tiny_and_empty_shapes(name):
     shapes = {"row": (1, 5), "column": (5, 1), "pair": (2, 2), "thin": (3, 40), "none": (0, 4)}
@@ -95,6 +98,7 @@ def test_tiny_and_empty_shapes(name):
         assert ref.norm(weight) / ref.unit(weight) == pytest.approx(RADIUS, rel=0.005), path
 
 
+@pytest.mark.slow_except("clip bfloat16")
 @pytest.mark.parametrize(
     "name", ["clip", "svd", *SPHERES, "renormalize", *HALVES[:2], *HALVES[-2:]]
 )
@@ -120,6 +124,7 @@ def test_a_decay_at_learning_rate_zero_changes_nothing():
     np.testing.assert_array_equal(step_once(chain("decay", 0.0), weight, weight)[0], weight)
 
 
+@pytest.mark.slow_except("clip")
 @pytest.mark.parametrize("name", ["clip", "svd", "decay", "subspace", "bisection", *HALVES[1::2]])
 def test_a_nan_spoils_only_its_own_slice(name):
     params = {"experts": ref.gaussian(3, 8, 8), "w": ref.gaussian(8, 8), "bias": ref.gaussian(8)}
@@ -138,6 +143,7 @@ def test_a_nan_spoils_only_its_own_slice(name):
         assert all_finite(step(params, spoiled, params))
 
 
+@pytest.mark.slow_except("float16")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_zero_gradients_give_zero_directions(dtype):
     grads = {"experts": ref.gaussian(3, 8, 8), "embedding": ref.gaussian(5, 8)}
@@ -182,6 +188,7 @@ def test_a_gradient_of_rounding_noise_takes_full_steps_within_the_bound():
         assert ref.rms(bias["bias"]) == pytest.approx(min(i * RATE, RADIUS), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "limit"), [("clip", 1.01), ("subspace", 1.01), ("decay", 1.25)])
 def test_what_the_bounds_are_worth_on_bfloat16_weights(name, limit):
     weight = mup.initialize(jax.random.key(0), jnp.zeros((32, 32), jnp.bfloat16))

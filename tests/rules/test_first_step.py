@@ -43,6 +43,7 @@ PARAMS = {
 }
 
 
+@pytest.mark.slow_except("None-sso", "float16-decay")
 @pytest.mark.parametrize("name", MAKERS)
 def test_under_jit_a_first_step_moves_nothing_by_much_more_than_a_step(name, ns_dtype):
     grads = jax.tree.map(lambda x: ref.gaussian(*x.shape, seed=1) - x, PARAMS)
@@ -60,6 +61,7 @@ def test_under_jit_a_first_step_moves_nothing_by_much_more_than_a_step(name, ns_
         assert max(np.abs(moved[path]).max() for path in ("scale", "bias")) <= most
 
 
+@pytest.mark.slow_except("recipe-float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["sso", "clip", "decay", "recipe"])
 def test_pretrained_weights_stay_at_a_small_rate(name, dtype):
@@ -70,6 +72,7 @@ def test_pretrained_weights_stay_at_a_small_rate(name, dtype):
     )
 
 
+@pytest.mark.slow_except("clip")
 @pytest.mark.parametrize("name", ["sso", "clip", "decay", "recipe"])
 def test_each_slice_is_bounded_by_its_first_norm_or_the_default(name):
     grads = {"layers": {"w": -PARAMS["layers"]["w"] - np.eye(16, dtype="f")}}
@@ -80,6 +83,7 @@ def test_each_slice_is_bounded_by_its_first_norm_or_the_default(name):
     assert ratios[-1].min() > 0.85
 
 
+@pytest.mark.slow_except("muon_sphere", "published")
 @pytest.mark.parametrize("name", SPHERES | RMS_SPHERES)
 def test_zeros_grow_step_by_step_and_then_stay_on_the_sphere(name):
     """The gradient pushes outwards for 30 steps, and then inwards."""
@@ -92,6 +96,7 @@ def test_zeros_grow_step_by_step_and_then_stay_on_the_sphere(name):
     np.testing.assert_allclose(norms, np.minimum(length * np.arange(1, 41), 2), rtol=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_what_initialize_draws_is_on_the_sphere_from_the_start(dtype, ns_dtype):
     params = mup.initialize(jax.random.key(0), {"layers": {"w": jnp.ones((24, 40, 40), dtype)}})
@@ -99,6 +104,7 @@ def test_what_initialize_draws_is_on_the_sphere_from_the_start(dtype, ns_dtype):
     np.testing.assert_allclose(ref.norm(run["layers"]["w"]), 2, rtol=0.01)
 
 
+@pytest.mark.slow_except("given0-sso")
 @pytest.mark.parametrize("name", ["sso", "clip", "recipe"])
 @pytest.mark.parametrize("given", [{"radius": 2.0}, {"layout": {"w": {"radius": 2.0}}}])
 def test_a_given_radius_holds_after_one_step_and_draws_a_warning(name, given):
@@ -112,11 +118,13 @@ def test_a_given_radius_holds_after_one_step_and_draws_a_warning(name, given):
     assert ref.norm(new["w2"][0]) == pytest.approx(2 if scales_up else 0.2, rel=0.02)
 
 
+@pytest.mark.slow_except("sso", "hyperball")
 @pytest.mark.parametrize("name", MAKERS)
 def test_with_no_radius_there_is_no_warning(name):
     assert not said(MAKERS[name](0.1).init, PARAMS)
 
 
+@pytest.mark.slow
 def test_inject_hyperparams_does_not_make_the_default_a_given_radius():
     tx = optax.inject_hyperparams(mup.sso)(1e-6)
     assert ref.norm(history(tx, 9 * EYE, lambda w: w, 1)[0]) == pytest.approx(9)

@@ -26,6 +26,7 @@ def spoilt(path, value):
     return grads
 
 
+@pytest.mark.slow_except("given0-float32")
 @pytest.mark.parametrize(
     ("given", "dtype"),
     [
@@ -53,6 +54,7 @@ def test_a_run_with_bad_gradients_ends_where_it_would_without_them(given, dtype)
     assert str(report).endswith("not finite: 4")
 
 
+@pytest.mark.slow
 def test_a_large_finite_gradient_is_clipped_and_not_counted():
     tx, params = mup.recipe(9), gradients(50)
     _, state = stepper(tx)(params, tx.init(params), spoilt("scale", 1e18))
@@ -60,6 +62,7 @@ def test_a_large_finite_gradient_is_clipped_and_not_counted():
     assert mup.scalar_diagnostics(state)["skipped_steps"] == 0
 
 
+@pytest.mark.slow
 def test_the_count_shows_through_nnx():
     model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, mup.recipe(9), wrt=nnx.Param)

@@ -43,6 +43,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.slow_except("adamw", "clip")
 @pytest.mark.parametrize("name", MAKERS)
 def test_steps_far_below_the_last_digit_add_up_as_in_float32(name):
     params = {"w": ref.gaussian(SIZE, SIZE) / 8, "scale": 1 + ref.gaussian(512) / 10}
@@ -58,6 +59,7 @@ def test_steps_far_below_the_last_digit_add_up_as_in_float32(name):
         assert ref.distance(moved, wanted) < 0.4, path
 
 
+@pytest.mark.slow_except("bfloat16")
 @pytest.mark.parametrize("dtype", HALVES)
 def test_each_gain_moves_as_far_as_in_float32(dtype):
     params = {"scale": jnp.ones(256, dtype)}
@@ -74,6 +76,7 @@ def test_a_gain_with_an_offset_is_rounded_as_it_is_stored():
     np.testing.assert_allclose(end, -2e-3, rtol=0.02)
 
 
+@pytest.mark.slow_except("rms-float16")
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     "tx",
@@ -109,6 +112,7 @@ def test_a_decay_of_a_thousandth_a_step_is_not_lost(tx, dtype):
         assert kept == pytest.approx(0.85 if lags else 0.819, abs=0.015), path
 
 
+@pytest.mark.slow_except("None-decay-0.002")
 @pytest.mark.parametrize("rate", [0.002, 0.05])
 @pytest.mark.parametrize(
     ("make", "low", "high"),
@@ -136,6 +140,7 @@ def test_a_bound_keeps_its_limit_but_for_one_rounding(make, low, high, rate, ns_
     assert run["scale"].max() <= gain * (1 + eps)
 
 
+@pytest.mark.slow_except("hyperball")
 @pytest.mark.parametrize("name", MAKERS)
 def test_at_rate_0_nothing_moves(name):
     blank = {"w": jnp.ones((SIZE, SIZE), jnp.bfloat16), "scale": jnp.ones(8, jnp.bfloat16)}
@@ -144,6 +149,7 @@ def test_at_rate_0_nothing_moves(name):
         np.testing.assert_array_equal(x[-1], ref.f64(params[path]))
 
 
+@pytest.mark.slow_except("muon")
 @pytest.mark.parametrize("name", ["muon", "sso", "recipe"])
 def test_a_resume_is_exact_and_every_replica_is_the_same(name):
     """Eight alike leaves are one stack to the recipe."""
@@ -203,6 +209,7 @@ def test_hyperparameters_that_optax_casts_to_a_half_type_still_work(dtype):
     np.testing.assert_allclose(run["scale"][-1], [1, 0.9], atol=0.01)
 
 
+@pytest.mark.slow
 def test_check_chain_sees_through_the_rounding():
     tx = optax.chain(mup.muon(1e-4), mup.spectral_pre_decay(1e-4, 0.5))
     params = {"w": jnp.asarray(ref.gaussian(12, 12) / 4, jnp.bfloat16)}

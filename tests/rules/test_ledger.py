@@ -13,12 +13,14 @@ from tests import references as ref
 from tests.helpers import stepper
 
 
+@pytest.mark.slow_except("float16-signs")
 @pytest.mark.parametrize("check", accuracy.CHECKS)
 def test_the_checks_for_a_card_pass(check, ns_dtype):
     for result in check(ns_dtype):
         assert result.passed, result
 
 
+@pytest.mark.slow_except("None-shape0", "bfloat16-shape1")
 @pytest.mark.parametrize("shape", [(96, 48), (32, 80)])
 def test_a_measured_ceiling_is_true_and_tight_before_and_after_a_cut(shape, ns_dtype):
     levels = np.random.default_rng(0).uniform(0, 1, (40, 4))
@@ -54,6 +56,7 @@ def history(tx, w, gradient, steps, between=lambda i, w: w):
     return np.array(found, np.float64).T
 
 
+@pytest.mark.slow_except("float16-shape2")
 @pytest.mark.parametrize("shape", [(24, 24), (48, 12), (12, 40), (20, 1)])
 def test_the_ceiling_is_above_the_norm_and_below_the_bound_at_every_step(shape, ns_dtype):
     """The radius falls, the decay overshoots, and the gradient jumps between ranks."""
@@ -74,6 +77,7 @@ def test_the_ceiling_is_above_the_norm_and_below_the_bound_at_every_step(shape, 
     assert np.min(norms[-10:] / bounds[-10:]) > 0.8
 
 
+@pytest.mark.slow
 def test_far_inside_the_bound_it_seldom_measures_and_never_cuts(ns_dtype):
     def run(radius):
         tx = mup.recipe(100, learning_rate=lambda _: 0.01, radius=radius, ns_dtype=ns_dtype)
@@ -84,6 +88,7 @@ def test_far_inside_the_bound_it_seldom_measures_and_never_cuts(ns_dtype):
     np.testing.assert_allclose(norms, run(400.0)[0], rtol=1e-3)
 
 
+@pytest.mark.slow_except("None-reordered")
 @pytest.mark.parametrize(
     "change",
     [jnp.abs, lambda w: 1.5 * w, lambda w: jnp.sort(w.ravel()).reshape(w.shape)],
@@ -99,12 +104,14 @@ def test_weights_that_were_changed_between_steps_are_noticed(change, ns_dtype):
     assert 0.9 < norms[2] <= 1.001
 
 
+@pytest.mark.slow_except("None")
 def test_half_precision_weights_keep_the_bound_but_for_one_rounding(ns_dtype):
     tx = mup.recipe(60, learning_rate=0.1, radius=1.0, ns_dtype=ns_dtype)
     w = jnp.asarray(ref.gaussian(32, 32) / 12, jnp.bfloat16)
     assert 0.9 < history(tx, w, lambda i, w: -w, 60)[0].max() <= 1.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "norm"), [("bfloat16", 4e3), ("float32", 4e8)])
 def test_a_cut_too_deep_for_the_weights_digits_is_finished_by_later_steps(dtype, norm, ns_dtype):
     w = jnp.asarray(ref.with_spectrum((32, 32), np.linspace(norm, norm / 9, 32)), dtype)
@@ -114,6 +121,7 @@ def test_a_cut_too_deep_for_the_weights_digits_is_finished_by_later_steps(dtype,
     assert np.all(norms[2:] <= 4.02)
 
 
+@pytest.mark.slow
 def test_half_precision_weights_follow_a_slowly_falling_radius_to_0_at_rate_0(ns_dtype):
     """Each step's cut is smaller than their last digit."""
     tx = mup.recipe(1, radius=optax.linear_schedule(4.0, 0.0, 1000), ns_dtype=ns_dtype)
@@ -123,12 +131,14 @@ def test_half_precision_weights_follow_a_slowly_falling_radius_to_0_at_rate_0(ns
     assert norms[-1] < 1e-6
 
 
+@pytest.mark.slow
 def test_weights_on_their_bound_are_left_alone_at_rate_0(ns_dtype):
     tx = mup.recipe(5, learning_rate=lambda _: 0.0, radius="initial", ns_dtype=ns_dtype)
     w = jnp.eye(16)
     np.testing.assert_array_equal(tx.update(w, tx.init(w), w)[0], 0)
 
 
+@pytest.mark.slow_except("None")
 def test_the_diagnostics_follow_the_norm_between_measurements(ns_dtype):
     tx, w = (
         mup.recipe(100, learning_rate=0.02, radius=100.0, ns_dtype=ns_dtype),
@@ -142,6 +152,7 @@ def test_the_diagnostics_follow_the_norm_between_measurements(ns_dtype):
     assert float(found.u @ w @ found.v) == pytest.approx(float(found.norm), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_diverged_run_stays_visible_and_the_bound_returns_with_the_weights(ns_dtype):
     tx, w = mup.recipe(9, ns_dtype=ns_dtype), jnp.eye(8)
     step = stepper(tx)

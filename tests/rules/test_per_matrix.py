@@ -77,6 +77,7 @@ def test_the_states_format():
     chex.assert_trees_all_equal(two_steps()[1].inner_states["stack"]["count"], jnp.int32([2] * 3))
 
 
+@pytest.mark.slow_except("noise and lamb")
 @pytest.mark.parametrize(
     "inner",
     [

@@ -10,6 +10,7 @@ from tests.helpers import step_each, step_once, stepper, update_once
 SHAPE = (64, 64)
 
 
+@pytest.mark.slow_except("None")
 def test_bound_holds_under_a_constant_outward_step(ns_dtype):
     part = mup.spectral_post_clip(
         1.0, ns_dtype=ns_dtype, layout={"*": mup.Rule(in_axes=1, out_axes=2)}
@@ -25,6 +26,7 @@ def test_bound_holds_under_a_constant_outward_step(ns_dtype):
     assert ref.norm(weights).min() >= 0.98
 
 
+@pytest.mark.slow_except("None")
 def test_a_step_inside_the_bound_passes_unchanged(ns_dtype):
     update = 0.02 * ref.family(SHAPE, seed=1)
     weights = 0.96 * ref.family(SHAPE)
@@ -34,6 +36,7 @@ def test_a_step_inside_the_bound_passes_unchanged(ns_dtype):
     np.testing.assert_array_equal(update_once(part, weights, update)[0], update)
 
 
+@pytest.mark.slow_except("float16")
 def test_only_the_top_of_the_spectrum_is_cut(ns_dtype):
     weights = ref.family(SHAPE)
     cuts = np.repeat([1e-4, 1e-3, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.19], len(weights))
@@ -45,6 +48,7 @@ def test_only_the_top_of_the_spectrum_is_cut(ns_dtype):
         assert np.all((before - after)[spared] <= 0.1 * cut * before[0]), cut
 
 
+@pytest.mark.slow_except("{'method': 'svd'}-None-1e-05", "{'method': 'top_k', 'k': 3}-3-0.001")
 @pytest.mark.parametrize(
     ("how", "k", "tolerance"),
     [

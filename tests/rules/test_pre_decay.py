@@ -12,6 +12,7 @@ SHAPE = (64, 64)
 STACKED = {"*": mup.Rule(in_axes=1, out_axes=2)}
 
 
+@pytest.mark.slow_except("None")
 def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(ns_dtype, real):
     # Rounding matters most where the singular values are equal, and differs for each such matrix.
     flat = np.linalg.qr(ref.gaussian(16, *SHAPE))[0]
@@ -31,6 +32,7 @@ def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(ns_dtype, real):
         assert lost[spared].max() <= 0.1, rate
 
 
+@pytest.mark.slow_except("bfloat16")
 def test_bound_holds_under_a_constant_outward_step(ns_dtype):
     outward = np.stack([ref.with_spectrum((32, 32), s) for s in ref.spectra(32).values()][:4])
 
@@ -52,6 +54,7 @@ def test_bound_holds_under_a_constant_outward_step(ns_dtype):
         assert norms[-1].min() >= 0.9, rate
 
 
+@pytest.mark.slow_except("{'method': 'two_msign', 'ns_steps': 12}-None")
 @pytest.mark.parametrize(
     ("how", "k"),
     [
@@ -109,6 +112,7 @@ def test_a_traced_decay_of_more_than_everything_stops_at_zero():
     np.testing.assert_allclose(decay(3.0)[0], 0, atol=1e-6)
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("inject", [False, True])
 def test_the_bound_follows_a_decay_that_warms_up(inject):
     """A step of one unit balances a decay of λ at 1 / λ units, which is 2,000 at first."""

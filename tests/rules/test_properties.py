@@ -48,6 +48,7 @@ def trajectory(rule, ns_dtype, weight, gradients, rate, radius):
     return jax.lax.scan(step, (weight, tx.init(weight)), gradients)[1]
 
 
+@pytest.mark.slow_except("clip-None")
 @pytest.mark.parametrize("ns_dtype", [None, "bfloat16", "float16"])
 @pytest.mark.parametrize("rule", ["clip", "decay", "sphere"])
 @seeded

@@ -2,6 +2,7 @@
 
 import numpy as np
 import optax
+import pytest
 
 import optax_mup as mup
 from optax_mup._lab.train.paths import by_path
@@ -32,6 +33,7 @@ def hidden(worst):
     return [ratio for path, ratio in worst.items() if "blocks" in path and "kernel" in path]
 
 
+@pytest.mark.slow
 def test_every_step_of_msign_is_one_unit(task, ns_dtype):
     before = by_path(task.params())
     for _, _, params, _ in task.run(mup.muon(RATE, ns_dtype=ns_dtype), STEPS):
@@ -43,16 +45,19 @@ def test_every_step_of_msign_is_one_unit(task, ns_dtype):
         before = now
 
 
+@pytest.mark.slow
 def test_without_a_constraint_the_bound_is_exceeded_twofold(task):
     assert min(hidden(worst_ratios(task))) > 2
 
 
+@pytest.mark.slow
 def test_post_clip(task, ns_dtype):
     part = mup.spectral_post_clip(RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
     worst = worst_ratios(task, part, ns_dtype=ns_dtype)
     assert max(worst.values()) <= 1.005
 
 
+@pytest.mark.slow
 def test_pre_decay(task, ns_dtype):
     part = mup.spectral_pre_decay(RATE, 1 / RADIUS, ns_dtype=ns_dtype, layout=LAYOUT)
     worst = worst_ratios(task, part, ns_dtype=ns_dtype)
@@ -62,6 +67,7 @@ def test_pre_decay(task, ns_dtype):
     assert max(worst.values()) <= 1.02
 
 
+@pytest.mark.slow
 def test_top_1_does_not_keep_the_bound(task):
     part = mup.spectral_post_clip(RADIUS, method="top_k", layout=LAYOUT)
     assert max(hidden(worst_ratios(task, part))) > 1.1

@@ -35,6 +35,7 @@ def solved(momenta, u, v, solver, ns_steps, ns_dtype):
     return routes.by_platform(_checks.ns_dtype(ns_dtype), each, momenta, u, v)
 
 
+@pytest.mark.slow
 def test_subspace_solver_matches_bisection_on_real_momentum(ns_dtype, real):
     for weights, momenta in real:
         w, m, u, v, fast = directions(weights, momenta, "subspace", ns_dtype=ns_dtype)
@@ -46,6 +47,7 @@ def test_subspace_solver_matches_bisection_on_real_momentum(ns_dtype, real):
         assert ratios.min() >= 0.998
 
 
+@pytest.mark.slow_except("float16")
 def test_momentum_that_is_nearly_normal_to_the_sphere(ns_dtype):
     """For `abᵀ` at the angles α and β to `u` and `v`, the best tangent descent is sin(α + β)."""
     problems = []
@@ -61,6 +63,7 @@ def test_momentum_that_is_nearly_normal_to_the_sphere(ns_dtype):
     assert ref.norm(found).max() <= 1.02
 
 
+@pytest.mark.slow
 def test_a_new_top_outside_the_warm_vectors_block_is_found(ns_dtype):
     """A block-diagonal weight and step keep the old top exactly orthogonal to the other blocks."""
     mask = np.kron(np.eye(2), np.ones((48, 48), np.float32)).astype(np.float32)
@@ -89,6 +92,7 @@ def gapped_problem(shape):
     return weight, (ref.gaussian(*shape) + 3 * np.outer(u, v)).astype(np.float32), u, v
 
 
+@pytest.mark.slow_except("shape0")
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (24, 24)])
 @pytest.mark.usefixtures("exact_products")
 def test_subspace_solver_descends_as_the_float64_solution(shape):
@@ -99,6 +103,7 @@ def test_subspace_solver_descends_as_the_float64_solution(shape):
     assert ref.norm(direction[0]) <= 1.02
 
 
+@pytest.mark.slow_except("bisection-shape0")
 @pytest.mark.parametrize(
     ("solver", "shape"),
     [("bisection", (24, 40)), ("bisection", (40, 24)), *((s, (1, 9)) for s in SOLVERS)],
@@ -129,6 +134,7 @@ def test_muon_sphere_is_a_plain_step_and_a_rescaling():
     assert ref.distance(step_once(part, weight, update)[0], expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("exact_products")
 def test_only_the_direction_of_the_input_matters():
     weight, update = ref.gaussian(24, 40) / 6, ref.gaussian(24, 40, seed=1)
@@ -146,6 +152,7 @@ def test_other_roles_take_their_own_step_and_are_never_scaled_up():
     np.testing.assert_allclose(new["bias"], [0.12, 0, 0, -0.16], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [

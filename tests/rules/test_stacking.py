@@ -37,6 +37,7 @@ def trained(tx, params, state=None, steps=4):
     return params, state
 
 
+@pytest.mark.slow_except("None-1.0")
 @pytest.mark.parametrize("radius", [1.0, "initial"])
 def test_a_stack_steps_as_its_parameters_would_alone(radius, ns_dtype, monkeypatch):
     def run():
@@ -59,6 +60,7 @@ def test_a_stack_steps_as_its_parameters_would_alone(radius, ns_dtype, monkeypat
             np.testing.assert_allclose(found.u @ params[path] @ found.v, found.norm, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_program_grows_by_no_more_for_each_leaf_than_adamws():
     def size(tx, leaves):
         params = {f"Dense_{i}/kernel": jax.ShapeDtypeStruct((8, 8), "f") for i in range(leaves)}
@@ -70,6 +72,7 @@ def test_a_program_grows_by_no_more_for_each_leaf_than_adamws():
     assert np.all(ours <= theirs)
 
 
+@pytest.mark.slow
 def test_two_layers_that_change_places_are_noticed():
     tx = mup.recipe(9, learning_rate=lambda _: 0.0, radius="initial", layout=LAYOUT)
     params, (small, large) = tree(), ("layer_1/up/kernel", "layer_7/up/kernel")
@@ -79,6 +82,7 @@ def test_two_layers_that_change_places_are_noticed():
     np.testing.assert_array_equal(moved["layer_5/up/kernel"], params["layer_5/up/kernel"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("layers", [3, 11])
 def test_states_stay_sharded_where_leaves_that_look_alike_are_not(layers, kind):
@@ -95,6 +99,7 @@ def test_states_stay_sharded_where_leaves_that_look_alike_are_not(layers, kind):
     chex.assert_trees_all_close(jax.device_get(moved), trained(tx, params, steps=2)[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_nnx_model_with_many_layers_learns():
     layers = [nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(12)]
     model, x = nnx.Sequential(*layers), ref.gaussian(16, 8)
@@ -111,6 +116,7 @@ def test_an_nnx_model_with_many_layers_learns():
     assert len(mup.diagnostics(optimizer)) == 24
 
 
+@pytest.mark.slow
 def test_warnings_and_the_chain_check_name_each_parameter():
     params, tx = tree(), mup.recipe(9, radius=4.0, layout=LAYOUT)
     with pytest.warns(UserWarning, match=r"bound of: 'layer_3/up/kernel' [\d.]+x\.\n"):
@@ -121,6 +127,7 @@ def test_warnings_and_the_chain_check_name_each_parameter():
         mup.check_chain(optax.chain(tx, later), params, layout=LAYOUT)
 
 
+@pytest.mark.slow_except("free")
 @pytest.mark.parametrize(
     "rule", [mup.Rule(constrained=False), mup.Rule(in_axes=1, out_axes=0)], ids=["free", "turned"]
 )

@@ -25,6 +25,7 @@ def test_each_role_takes_its_own_steepest_step():
         assert ref.distance(sign, expected[path]) < 1e-4, path
 
 
+@pytest.mark.slow_except("optax-1.0")
 @pytest.mark.parametrize(
     ("scaling", "size"), [("mup", 0.5), ("optax", 1.0), ("adam_rms", 0.2 * np.sqrt(32))]
 )

@@ -58,6 +58,7 @@ def assert_follows_the_equations(momenta, side, **options):
     return step.reshape(flat.shape[1:]), q
 
 
+@pytest.mark.slow_except("None-shape2-16", "float16-shape3-48")
 @pytest.mark.parametrize(
     ("shape", "side"), [((16, 40), 16), ((48, 12), 12), ((46, 20), 16), ((2, 2, 12, 8), 48)]
 )
@@ -74,6 +75,7 @@ def test_the_step_and_the_whitener_follow_their_equations(shape, side, ns_dtype)
     assert ref.distance(step, expected) < (0.04 if ns_dtype == "bfloat16" else 0.02)
 
 
+@pytest.mark.slow
 def test_real_gradients(ns_dtype):
     down = real_gradients()
     step, _ = assert_follows_the_equations(down, down.shape[-1], ns_dtype=ns_dtype)
@@ -87,6 +89,7 @@ def real_gradients():
     return np.stack([by_path(grads)["blocks/0/mlp/down/kernel"] for _, grads, _, _ in steps])
 
 
+@pytest.mark.slow_except("bfloat16-shape1")
 @pytest.mark.parametrize("shape", [(256, 32), (48, 160)])
 def test_any_spectrum_at_any_size_leaves_a_contraction_and_a_bounded_descent(shape, ns_dtype):
     """A matrix of rank one would overshoot but for the limit on a nudge."""
@@ -99,6 +102,7 @@ def test_any_spectrum_at_any_size_leaves_a_contraction_and_a_bounded_descent(sha
             assert np.vdot(step, matrix) > 0.985 * ref.unit(step) * np.linalg.norm(matrix)
 
 
+@pytest.mark.slow_except("None")
 def test_it_settles_where_its_equation_says(ns_dtype):
     power = np.logspace(0, 4, 16)
     momenta = np.repeat(np.diag(np.float32(power**0.5))[None], 800, 0)
@@ -108,6 +112,7 @@ def test_it_settles_where_its_equation_says(ns_dtype):
     assert q[0] > 0.95 > 0.25 > q[-1]
 
 
+@pytest.mark.slow_except("None")
 def test_zeros_give_no_step_and_other_roles_pass(ns_dtype):
     grads = {"kernel": np.zeros((4, 6), np.float32), "bias": ref.gaussian(6)}
     steps, state = update_once(mup.scale_by_whitened_msign(ns_dtype=ns_dtype), grads, grads)
@@ -116,6 +121,7 @@ def test_zeros_give_no_step_and_other_roles_pass(ns_dtype):
     np.testing.assert_array_equal(state.whitener["kernel"], np.eye(4, 6))
 
 
+@pytest.mark.slow_except("None-rule0")
 @pytest.mark.parametrize("rule", [{"split_out": (12, 4, 4)}, {"split_in": 2}])
 def test_each_piece_is_whitened_as_if_it_stood_alone(rule, ns_dtype):
     momenta, axis = ref.gaussian(6, 10, 20), 1 if "split_out" in rule else 0

@@ -52,6 +52,7 @@ def worst(tx):
     return max(ref.norm(w) for run in jax.tree.leaves(weights) for w in np.asarray(run)) / 2
 
 
+@pytest.mark.slow_except("lookahead")
 @pytest.mark.parametrize("name", KEEP | BREAK)
 def test_a_wrapper_keeps_the_bound_or_is_known_to_break_it(name):
     ratio = worst((KEEP | BREAK)[name])
