@@ -48,6 +48,7 @@ def _first(value: Any) -> Any:
 
 
 def fraction(name: str, value: Any, scheduled: bool = False) -> None:
+    """Checks a decay rate such as Adam's `b2`, which a half type may have rounded up to 1."""
     number = known(name, _first(value) if scheduled else value)
     if number is not None and not 0 <= number < 1:
         rounded = isinstance(value, jax.Array) and value.dtype.itemsize < 4

@@ -37,18 +37,16 @@ def is_function(value: Any) -> bool:
 
 
 def is_readable(x: Any) -> bool:
-    """Whether this process has the values: not traced, only a shape, or on another's devices."""
+    """False for a traced value, a mere shape, or an array on another process's devices."""
     if is_traced(x) or isinstance(x, jax.ShapeDtypeStruct):
         return False
     return not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
 
 
-def _is_box(value: Any) -> bool:
-    return is_a(value, "flax", "Variable", "VariableState", "AxisMetadata")
-
-
 def _is_leaf(value: Any) -> bool:
-    return _is_box(value) or isinstance(value, optax.MaskedNode)
+    """A Flax box, such as `nnx.Param` or `nn.Partitioned`, counts as one leaf. So does a mask."""
+    is_box = is_a(value, "flax", "Variable", "VariableState", "AxisMetadata")
+    return is_box or isinstance(value, optax.MaskedNode)
 
 
 def path_of(keys: tuple[Any, ...]) -> str:
@@ -110,7 +108,7 @@ class Flat:
 
 
 def flatten(tree: Any) -> Flat:
-    """An NNX module stands for its `nnx.Param` state."""
+    """The arrays of any parameter tree, or the `nnx.Param`s of an NNX module."""
     module = None
     if nnx := nnx_of(tree):
         module, tree = tree, nnx.state(tree, nnx.Param)

@@ -128,7 +128,7 @@ def test_a_learning_rate_is_enough_to_train(task, tx):
 
 
 def test_optimizer_states_keep_their_format():
-    """Checkpoints address a state by these paths, so none may change."""
+    """Checkpoints address a state by these paths, so a change needs a step in `upgrade_state`."""
     params = {"w": PARAMS["w"], "scale": PARAMS["scale"]}
 
     def layout(tx):

@@ -158,7 +158,7 @@ def test_transfer_composes_and_its_result_makes_a_recipe():
     assert isinstance(mup.recipe(**whole), optax.GradientTransformation)
 
 
-@pytest.mark.slow_except("64")
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [64, 256])
 def test_splitting_by_head_caps_attention_logits_at_any_width(width):
     """The formula of docs/optimizers.md, met exactly by weights that are built to be the worst."""

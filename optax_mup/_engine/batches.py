@@ -22,8 +22,8 @@ from optax_mup._engine.job import (
     WHITENER,
     Fields,
     MatrixRule,
+    main_matrix,
     map_fields,
-    model_matrix,
     signature,
     state_bytes,
 )
@@ -36,37 +36,36 @@ Shape = tuple[int, int]
 # and an accelerator with few, large launches.
 CPU_CHUNK = 2**21
 ACCELERATOR_CHUNK = 2**29
-# From this many bytes a batch gains a CPU nothing, and a single matrix compiles sooner.
+# On a CPU, matrices of this many bytes run one by one: it is as fast, and compiles sooner.
 _CPU_ALONE = 2**16
-# From this many entries, a transpose can cost more than a batch of one's own.
+# Wide matrices of this many entries get their own batch, which costs less than transposing them.
 _DEAR_TO_TRANSPOSE = 2**17
 # A rule's `padding` on an accelerator, where a batch's launches cost about as much as this.
 _ACCELERATOR_PADDING = 2**30
 
 
 class _Member(NamedTuple):
-    """Equal pieces of one stack. Its matrices are still (in, out)."""
+    """One stack's part of a batch: a run of equal pieces. Its matrices are still (in, out)."""
 
     rule: MatrixRule
     fields: Fields
-    # As the rule gets them, which is transposed if they are `wide`.
+    # The shape in which the rule gets them, which is the transpose's if they are `wide`.
     shape: Shape
     wide: bool
 
     @property
     def size(self) -> int:
-        return len(model_matrix(self.fields))
+        return len(main_matrix(self.fields))
 
 
 def _in_chunks(
-    function: Callable[[Fields], Fields], batch: Fields, cpu: bool, external: bool
+    function: Callable[[Fields], Fields], batch: Fields, cpu: bool, unbatched_on_cpu: bool
 ) -> Fields:
     """`vmap(function)(batch)`, on one chunk at a time."""
-    matrices = model_matrix(batch)
+    matrices = main_matrix(batch)
     count, each = len(matrices), matrices[0].size * working_dtype(matrices.dtype).itemsize
     each = max(each, state_bytes(batch) // count)
-    # A user's rule may call LAPACK, whose batched calls can deadlock a CPU in jaxlib 0.10.2.
-    alone = external or each >= _CPU_ALONE
+    alone = unbatched_on_cpu or each >= _CPU_ALONE
     budget = ACCELERATOR_CHUNK if not cpu else each if alone else CPU_CHUNK
     chunks = math.ceil(count / max(budget // each, 1))
     size = math.ceil(count / chunks)
@@ -76,10 +75,10 @@ def _in_chunks(
         if size > 1:
             found = jax.vmap(function)(chunk)
         else:
-            # Under `vmap`, a loop that ends on the data copies its whole state at every turn.
+            # Not `vmap`, under which a while loop copies all that it carries at every iteration.
             found = jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], chunk)))
         if chunks > 1 and "update" in found.keys() & chunk.keys():
-            # In its input's type, it can overwrite that input.
+            # With its input's dtype, the result can overwrite that input.
             found["update"] = found["update"].astype(chunk["update"].dtype)
         return found
 
@@ -99,6 +98,7 @@ def _in_chunks(
         start = jnp.minimum(i * size, count - size)
         found = on_chunk(take(batch | {name: results[name] for name in reused}, start))
         if reused and count % size:
+            # The overlap's inputs are already overwritten, so its earlier results are kept.
             new = start + jnp.arange(size, dtype=start.dtype) >= i * size
             found = jax.vmap(lambda new, *both: jax.tree.map(lambda *x: jnp.where(new, *x), *both))(
                 new, found, take(results, start)
@@ -130,17 +130,18 @@ def _resized(fields: Fields, shape: Shape, wide: bool) -> Fields:
 def _run_batch(
     route: Route | None, members: Sequence[_Member], shape: Shape, shared: Fields
 ) -> list[Fields]:
+    """Pads the members to `shape`, runs their rule on all at once, and returns each one's part."""
     rule = members[0].rule
 
     def turned(fields: Fields, turn: bool) -> Fields:
         return pieces.flip(fields) if turn else fields
 
-    # Transposing one chunk at a time is far cheaper, but needs members that all face one way.
+    # If all members are wide, they are transposed a chunk at a time, which is far cheaper.
     wide = all(member.wide for member in members)
     turn = wide and not rule.either_way
 
     def function(fields: Fields) -> Fields:
-        own = {} if route is None else {"route": route.for_dtype(model_matrix(fields).dtype)}
+        own = {} if route is None else {"route": route.for_dtype(main_matrix(fields).dtype)}
         return turned(rule.function(*rule.options, **own, **turned(fields, turn) | shared), turn)
 
     each = [_resized(turned(m.fields, m.wide != wide), shape, wide) for m in members]
@@ -148,7 +149,7 @@ def _run_batch(
     if route is None:
         found = jax.vmap(function)(batch)
     else:
-        found = _in_chunks(function, batch, route.cpu, rule.external)
+        found = _in_chunks(function, batch, route.cpu, rule.unbatched_on_cpu)
     results, start = [], 0
     for member in members:
         own = jax.tree.map(operator.itemgetter(slice(start, start + member.size)), found)
@@ -158,7 +159,7 @@ def _run_batch(
 
 
 def _padded_shapes(members: Iterable[_Member], allowance: int) -> dict[Shape, Shape]:
-    """For each shape, the one whose batch it joins."""
+    """For each shape, the one that it is padded to, if that wastes at most `allowance`."""
     counts = collections.Counter()
     for member in members:
         counts[member.shape] += member.size
@@ -206,7 +207,10 @@ def run_rules(
     stacks: Sequence[Fields],
     shared: Fields,
 ) -> list[Fields]:
-    """The results for each stack. With no `route` they may be sharded, so each runs by itself."""
+    """The results for each stack.
+
+    `route` is None for closed forms. Their stacks may be sharded, so each runs by itself.
+    """
     members = []
     for stack, fields in zip(plan, stacks, strict=True):
         for run in stack.runs:
@@ -220,7 +224,7 @@ def run_rules(
 
     results, in_order = [], (found[i] for i in range(len(members)))
     for stack, fields in zip(plan, stacks, strict=True):
-        leading = model_matrix(fields).shape[: len(stack.axes)]
+        leading = main_matrix(fields).shape[: len(stack.axes)]
         own = [{run.oriented(n): x for n, x in next(in_order).items()} for run in stack.runs]
         results.append(
             {n: pieces.join(stack.spec, n, [x[n] for x in own], leading) for n in own[0]}

@@ -1,8 +1,8 @@
-"""Assigns a stack's matrices to the devices of a mesh, whole, and brings the results back.
+"""Reshards a stack so that each device holds whole matrices, and brings the results back.
 
-Inside `jit` an array's type shows its mesh, but on Auto axes not its spec. So each mesh axis in
-turn is constrained onto a stack axis, which the compiler does with one all-to-all from wherever it
-was. Asked to move several at once, it would gather the whole stack on every device.
+The mesh axes that shard the matrices have to move onto the stack's leading axes. Inside `jit` we
+cannot see where an Auto axis is, so we only constrain where it must end up. The axes move one at a
+time, each with one all-to-all. Asked to move several at once, XLA would gather the whole stack.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from optax_mup._engine import pieces
 from optax_mup._engine.job import MATRICES, STATE, Fields, MatrixRule, like, map_fields
-from optax_mup._engine.sharding import moving_order, pin, sharded_like, spread
+from optax_mup._engine.sharding import moving_order, over_mesh, pin, sharded_like
 from optax_mup._spec.param import ParamSpec
 
 _ANY = PartitionSpec.UNCONSTRAINED
@@ -28,13 +28,13 @@ class StackAxis(NamedTuple):
     length: int
     # The Explicit mesh axes that shard it, and stay there.
     held: tuple[str, ...] = ()
-    # Whether Auto axes are taken to shard it. If they do unexpectedly, it is gathered on the way.
-    # If they unexpectedly do not, results come back sharded on it.
+    # A guess that Auto axes shard it, as they do an axis of experts. A wrong False costs a gather,
+    # and after a wrong True the results come back sharded along it.
     experts: bool = False
 
 
 class Stack(NamedTuple):
-    """Like leaves under one rule. Its `axes` count the leaves, and then their own slices."""
+    """Describes stacked leaves of one kind. The first axis counts them, and the rest are theirs."""
 
     rule: MatrixRule
     spec: ParamSpec
@@ -42,7 +42,7 @@ class Stack(NamedTuple):
 
     @property
     def runs(self) -> list[pieces.Run]:
-        return pieces.runs(self.spec, may_flip=not (self.rule.sided or self.rule.external))
+        return pieces.runs(self.spec, may_flip=not self.rule.sided)
 
 
 def stack_axes(spec: ParamSpec, count: int, matrix: Array) -> tuple[StackAxis, ...]:
@@ -61,7 +61,10 @@ def stack_axes(spec: ParamSpec, count: int, matrix: Array) -> tuple[StackAxis, .
 
 
 class _Assignment:
-    """Which mesh axes go onto which of a stack's leading axes, and the moves there and back."""
+    """Moves each mesh axis onto one of a stack's leading axes, chosen for the least padding.
+
+    `moves` pairs each mesh axis with its leading axis. `out` makes them and `back` undoes them.
+    """
 
     def __init__(self, mesh: AbstractMesh, axes: Sequence[StackAxis]) -> None:
         self.mesh, self.axes = mesh, axes
@@ -72,6 +75,7 @@ class _Assignment:
         self.spec = PartitionSpec(*(names or None for names in self._after(self.moves)))
 
     def _after(self, moves: Sequence[tuple[str, int]]) -> list[tuple[str, ...]]:
+        """The mesh axes on each leading axis after these moves."""
         return [
             axis.held + tuple(name for name, to in moves if to == i)
             for i, axis in enumerate(self.axes)
@@ -85,7 +89,7 @@ class _Assignment:
         return math.prod(self._padded(moves)), len({to for _, to in moves})
 
     def _stage(self, x: Array, done: int) -> Array:
-        """After `done` moves. The mesh axes that are yet to move stay wherever they are."""
+        """Constrains `x` to its sharding after `done` moves. Other mesh axes stay put."""
         # Keep an axis unsharded until its all-to-all. Otherwise XLA propagates the later sharding
         # backwards, and reshards the weights themselves.
         shut = {0} | {to for _, to in self.moves if not self.axes[to].experts}
@@ -100,17 +104,19 @@ class _Assignment:
         return x.ndim > 3 and len(self.axes) > 1 and self.axes[1].length % self.mesh.size == 0
 
     def _is_large(self, name: str, x: Array) -> bool:
-        return (
-            any(spread(x.shape[len(self.axes) :], self.mesh)) if name == STATE else name in MATRICES
-        )
+        """Whether the field is worth moving. Small ones are replicated."""
+        if name == STATE:
+            return any(over_mesh(x.shape[len(self.axes) :], self.mesh))
+        return name in MATRICES
 
     def _from_rest(self, x: Array) -> list[Sequence[Any]]:
         """The specs by which a state gets from where it is kept to the first `_stage`."""
-        own, free = spread(x.shape[len(self.axes) :], self.mesh), [None] * len(self.axes)
+        own, free = over_mesh(x.shape[len(self.axes) :], self.mesh), [None] * len(self.axes)
         held = [axis.held or None for axis in self.axes]
         if not any(held):
             return [free + own]
-        # Held mesh axes join the stack axes that they shard, once they are last in line to move.
+        # Only the last mesh axis on an array axis can move. So the held ones are first put last,
+        # and then moved to their stack axes.
         moving = {name for axis in self.axes for name in axis.held}
         last = [names and tuple(sorted(names, key=moving.__contains__)) for names in own]
         rest = [tuple(name for name in names or () if name not in moving) or None for names in own]

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_mup._engine.job import MATRICES, STATE, WHITENER, Fields
-from optax_mup._spec.param import ParamSpec, piece_labels
+from optax_mup._spec.param import ParamSpec
 
 _OTHER_SIDE = {"u": "v", "v": "u"}
 
 
 class Run(NamedTuple):
-    """Neighbouring pieces of one size, and where each kind of field holds them."""
+    """A run of neighbouring pieces of one size. The slices find them in each kind of field."""
 
+    # Its place among the leaf's runs.
     number: int
     pieces: slice
     rows: slice
@@ -67,7 +68,7 @@ def runs(spec: ParamSpec, may_flip: bool = False) -> list[Run]:
 
 
 def order(spec: ParamSpec, name: str, rank: int) -> tuple[int, ...]:
-    """The transposition of a field of `rank` axes, from leaves one after another to a stack."""
+    """The transposition that puts a stacked field's axes in order: leaves, stack, in, out."""
     if name not in MATRICES:
         return tuple(range(rank))
     return (0, *(axis + 1 for axis in spec.stack_axes + spec.in_axes + spec.out_axes))
@@ -113,7 +114,7 @@ def cut(spec: ParamSpec, run: Run, name: str, x: Any) -> Any:
 
 
 def join(spec: ParamSpec, name: str, batches: Sequence[Any], leading: tuple[int, ...]) -> Any:
-    """The inverse of `cut`, from the batches of every run, to a stack that begins `leading`."""
+    """The inverse of `cut`, from the batches of every run. `leading` is the stack's own shape."""
     slices = math.prod(leading)
     if name == STATE:
         counts = [(run.count,) if len(spec.pieces) > 1 else () for run in runs(spec)]
@@ -144,55 +145,3 @@ def join(spec: ParamSpec, name: str, batches: Sequence[Any], leading: tuple[int,
 
 def flip(fields: Fields) -> Fields:
     return {name: x.mT if name in MATRICES else x for name, x in fields.items()}
-
-
-def per_piece(spec: ParamSpec, quantity: str) -> np.ndarray:
-    """An attribute of the leaf's pieces, in a shape that broadcasts to `spec.norm_shape`."""
-    return np.squeeze([getattr(piece, quantity) for piece in spec.pieces])
-
-
-def piece_index(spec: ParamSpec) -> np.ndarray:
-    """Which piece each entry is in, in a shape that broadcasts to the leaf's."""
-    across = len(spec.out_sizes) > 1
-    axes, sizes = (spec.out_axes, spec.out_sizes) if across else (spec.in_axes, spec.in_sizes)
-    if len(sizes) == 1:
-        return np.zeros((1,) * len(spec.shape), np.int32)
-    index = piece_labels(sizes, spec.interleave)
-    index = index.reshape([spec.shape[axis] for axis in axes]).transpose(np.argsort(axes))
-    return np.expand_dims(index, [axis for axis in range(len(spec.shape)) if axis not in axes])
-
-
-def adam_factors(spec: ParamSpec) -> Any:
-    """What muP multiplies Adam's output by, in a shape that broadcasts to the leaf's."""
-    factor = spec.adam_factor * layer_factors(spec)
-    if not spec.piece_scales:
-        return factor
-    return factor * np.array(spec.piece_scales, np.float32)[piece_index(spec)]
-
-
-def layer_factors(spec: ParamSpec, of_norms: bool = False) -> Any:
-    """The `layer_multipliers`, in a shape that broadcasts to the leaf's, or to its norms'."""
-    if not spec.layer_multipliers:
-        return 1.0
-    shape, axis = (spec.norm_shape, 0) if of_norms else (spec.shape, spec.stack_axes[0])
-    lengths = [n if own == axis else 1 for own, n in enumerate(shape)]
-    return np.array(spec.layer_multipliers, np.float32).reshape(lengths)
-
-
-def step_lengths(spec: ParamSpec) -> np.ndarray:
-    """The norm of a step at learning rate 1, in a shape that broadcasts to `spec.norm_shape`."""
-    steps = per_piece(spec, "step")
-    if not spec.layer_multipliers:
-        return steps
-    return steps * layer_factors(spec, of_norms=True)
-
-
-def spread(spec: ParamSpec, numbers: jax.Array, labels: np.ndarray) -> jax.Array:
-    """Gives each entry the number of its slice and label, or 0 if there is none.
-
-    `numbers` begin with the stack axes. `labels`, like the result, broadcast to the leaf's shape.
-    """
-    kept = [n if axis in spec.stack_axes else 1 for axis, n in enumerate(spec.shape)]
-    numbers = numbers.reshape(*kept, -1)
-    # With a mask and not a reshape, since the labelled axes may be sharded.
-    return jnp.where(labels[..., None] == np.arange(numbers.shape[-1]), numbers, 0).sum(-1)

@@ -1,4 +1,4 @@
-"""Joins stacks of one matrix shape, wide with tall, before they are assigned to devices.
+"""Joins stacks of one matrix shape or its transpose into pools, before they go to the devices.
 
 A stack is padded to a multiple of the devices. Six stacks of 32 layers would each be padded to 256
 devices, and every device would work on six matrices, most of them zeros.
@@ -24,7 +24,7 @@ from optax_mup._engine.job import (
     Fields,
     MatrixRule,
     like,
-    model_matrix,
+    main_matrix,
     signature,
 )
 from optax_mup._engine.sharding import sharded_like
@@ -61,10 +61,13 @@ def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> lis
         else:
             others = {name: x for name, x in fields.items() if name != WHITENER}
             more = _more_columns(stack, fields)
-            sides = sorted(_shape(stack)) if stack.rule.sided and not more else _shape(stack)
+            # Wide and tall matrices would give a state or a wider whitener different shapes.
+            may_mix = stack.rule.sided and not (stack.rule.stateful or more)
+            sides = sorted(_shape(stack)) if may_mix else _shape(stack)
             kinds[stack.rule, *sides, more, signature(others, len(stack.axes))].append(i)
     for kind in kinds.values():
-        # A sided rule's wide matrices join its tall ones only if no device then gets both.
+        # A sided rule has one program for wide matrices and one for tall, and a device with both
+        # kinds would run both on all. So they mix only if each device gets a single matrix.
         few = sum(_count(plan[i]) for i in kind) <= devices
         facing = collections.defaultdict(list)
         for i in kind:
@@ -77,7 +80,7 @@ def _pools(plan: Sequence[Stack], stacks: Sequence[Fields], devices: int) -> lis
 
 
 def _each_its_way(rule: MatrixRule, wide: Array, **fields: Any) -> Fields:
-    """A sided rule, on tall matrices, of which the `wide` ones were transposed to join the pool."""
+    """Runs a sided rule in a mixed pool. A `wide` matrix is transposed back for it."""
     function = functools.partial(rule.function, *rule.options)
 
     def as_wide() -> Fields:
@@ -98,11 +101,12 @@ def _turned(pool: Sequence[Stack]) -> list[bool]:
 
 
 def _joined(pool: Sequence[Stack], stacks: Sequence[Fields]) -> tuple[Stack, Fields]:
+    """The pool as one stack of plain matrices. `_restored` takes a member's results out of it."""
     flat = []
     for stack, fields, turned in zip(pool, stacks, _turned(pool), strict=True):
         (run,) = stack.runs
         own = {run.oriented(n): pieces.cut(stack.spec, run, n, x) for n, x in fields.items()}
-        # A pool is a stack with one run of pieces.
+        # A stack's state is a tuple with an entry for each run of pieces, and a pool has one run.
         own |= {STATE: (own[STATE],)} if STATE in own else {}
         if WHITENER in own:
             spare = max(run.shape[1] - own[WHITENER].shape[2], 0)
@@ -110,7 +114,7 @@ def _joined(pool: Sequence[Stack], stacks: Sequence[Fields]) -> tuple[Stack, Fie
         own |= {"wide": jnp.full(_count(stack), turned)} if _is_mixed(pool) else {}
         flat.append(pieces.flip(own) if turned else own)
     joined, rule = jax.tree.map(lambda *x: jnp.concatenate(x), *flat), pool[0].rule
-    count, rows, columns = model_matrix(joined).shape
+    count, rows, columns = main_matrix(joined).shape
     spec = ParamSpec("", (rows, columns), "hidden", (0,), (1,), (), (rows,), (columns,))
     rule = rule._replace(function=_each_its_way, options=(rule,)) if _is_mixed(pool) else rule
     return Stack(rule, spec, (StackAxis(count),)), joined

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh
 from optax_mup._engine import sharding
 from optax_mup._engine.devices import Stack, stack_axes
 from optax_mup._engine.group import run_group
-from optax_mup._engine.job import MATRICES, Fields, Job, model_matrix, state_bytes
+from optax_mup._engine.job import MATRICES, Fields, Job, main_matrix, state_bytes
 from optax_mup._linalg import products
 from optax_mup._spec import ParamSpec
 
@@ -30,7 +30,7 @@ def _is_whole(job: Job) -> bool:
 
 
 def _batch_key(spec: ParamSpec) -> ParamSpec:
-    """Without its path and numbers, so that the specs of leaves that can be stacked are equal."""
+    """The spec without its path and factors, which is equal for leaves that can be stacked."""
     plain = {"scale": 1.0, "radius": None, "lr_multiplier": 1.0, "step_scaling": "mup"}
     plain |= {"layer_multipliers": (), "decay_multiplier": None}
     return dataclasses.replace(spec, path="", piece_scales=(), offset=0.0, **plain)
@@ -40,19 +40,20 @@ def _kind(job: Job, mesh: AbstractMesh) -> Hashable:
     """What the jobs of one stack share."""
     hidden_specs = sharding.hides_specs(mesh)
     family = job.spec.sharding_hint.family if hidden_specs else ""
-    matrix, key = jax.typeof(model_matrix(job.fields)), _batch_key(job.spec)
+    matrix, key = jax.typeof(main_matrix(job.fields)), _batch_key(job.spec)
     return job.rule, key, tuple(job.fields), matrix.dtype, matrix.sharding.spec, family
 
 
 def _bytes(jobs: Sequence[Job]) -> int:
-    """Of jobs that are all of one kind."""
-    dtype = products.working_dtype(model_matrix(jobs[0].fields).dtype)
+    """The size of the largest field of a stack of these jobs."""
+    dtype = products.working_dtype(main_matrix(jobs[0].fields).dtype)
     matrix = math.prod(jobs[0].spec.shape) * dtype.itemsize
     return len(jobs) * max(matrix, state_bytes(jobs[0].fields))
 
 
 def _stacks(same: list[Job], devices: int) -> Iterator[list[Job]]:
-    # A multiple of `unit` leaves divides evenly among the devices. Equal stacks share a trace.
+    """Cuts jobs of one kind into stacks that fit the budget, of equal length to share a trace."""
+    # A multiple of `unit` leaves divides evenly among the devices.
     unit = devices // math.gcd(devices, math.prod(same[0].spec.stack_shape))
     fitting = max(GROUP_BYTES * devices // (_bytes(same[:1]) * unit), 1)
     length = unit * math.ceil(len(same) / unit / math.ceil(len(same) / unit / fitting))
@@ -60,7 +61,7 @@ def _stacks(same: list[Job], devices: int) -> Iterator[list[Job]]:
 
 
 def _groups(jobs: Sequence[Job], mesh: AbstractMesh) -> Iterator[list[list[Job]]]:
-    # Stacks of one matrix shape can share a batch, but only within a group.
+    """Packs stacks into groups. Those of one matrix shape stay together, to share a batch."""
     shapes = collections.defaultdict(lambda: collections.defaultdict(list))
     for job in jobs:
         sides = sorted((sum(job.spec.in_sizes), sum(job.spec.out_sizes)))
@@ -81,7 +82,7 @@ def _groups(jobs: Sequence[Job], mesh: AbstractMesh) -> Iterator[list[list[Job]]
 
 def _described(same: Sequence[Job]) -> Stack:
     rule, spec, fields, _ = same[0]
-    return Stack(rule, _batch_key(spec), stack_axes(spec, len(same), model_matrix(fields)))
+    return Stack(rule, _batch_key(spec), stack_axes(spec, len(same), main_matrix(fields)))
 
 
 def run_jobs(
@@ -94,11 +95,11 @@ def run_jobs(
     mesh = sharding.mesh_of(job.fields[name] for job, name in matrices)
     results = {}
     for whole in (False, True):
-        turn = None
+        after = None
         for group in _groups([job for job in jobs if _is_whole(job) == whole], mesh):
             plan = tuple(map(_described, group))
             inputs = [[job.fields for job in stack] for stack in group]
-            found, turn = run_group(plan, whole, ns_dtype, mesh, inputs, shared, turn)
+            found, after = run_group(plan, whole, ns_dtype, mesh, inputs, shared, after)
             for stack, each in zip(group, found, strict=True):
                 results |= zip((job.spec.path for job in stack), each, strict=True)
     for job in jobs:

@@ -19,7 +19,7 @@ def mesh_of(arrays: Iterable[Any]) -> AbstractMesh:
 
 
 def devices(mesh: AbstractMesh) -> int:
-    """How many share the work. Inside a user's `shard_map`, each does all of it."""
+    """How many devices share the work. Inside a user's `shard_map`, each does all of it."""
     return 1 if mesh.empty or mesh.manual_axes else mesh.size
 
 
@@ -36,7 +36,7 @@ def refuse_shards(path: str, name: str, x: Array) -> None:
 
 
 def pin(x: Array, mesh: AbstractMesh, *spec: Any) -> Array:
-    """With no `spec`, it replicates."""
+    """Constrains `x` to this sharding, or with no `spec` to be replicated."""
     if devices(mesh) == 1:
         return x
     return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
@@ -48,22 +48,24 @@ def hides_specs(mesh: AbstractMesh) -> bool:
 
 
 def sharded_like(x: Array, model: Array) -> Array:
-    """`x`, which the compiler will shard as it does `model`, whose spec Auto axes hide."""
-    # The operands of a selection are sharded alike, and the barrier keeps it from being folded.
-    # JAX's `shard_alike` would tie together every array of this shape in the program.
+    """`x`, which XLA will shard as it does `model`, whose spec cannot be read on Auto axes.
+
+    XLA shards the operands of a `where` alike, and the barrier keeps it from removing this one.
+    JAX's own `shard_alike` would tie together every array of this shape in the program (JAX 0.10).
+    """
     never = lax.optimization_barrier(jnp.bool_(False))
     return jnp.where(never, model.astype(x.dtype), x)
 
 
 def kept_in_place(new: dict[str, Array], old: dict[str, Array]) -> dict[str, Array]:
-    """A state's arrays, each sharded as before. A stack may mix leaves that are not alike."""
+    """`new`, each sharded like its `old` array. A stack's leaves would all come back alike."""
     if not hides_specs(mesh_of(old.values())):
         return new
     return {path: sharded_like(x, old[path]) for path, x in new.items()}
 
 
-def spread(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> list[tuple[str, ...] | None]:
-    """Each mesh axis on the last array axis that it divides, if any."""
+def over_mesh(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> list[tuple[str, ...] | None]:
+    """A spec that puts each mesh axis on the last array axis that it divides, if any."""
     left, names = list(shape), [[] for _ in shape]
     for name, size in mesh.shape_tuple if math.prod(shape) >= _SMALL_STATE else ():
         if size > 1 and (fitting := [axis for axis, n in enumerate(left) if n % size == 0]):
@@ -74,21 +76,21 @@ def spread(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> list[tuple[str,
 
 def state_spec(shape: tuple[int, ...], mesh: AbstractMesh | Mesh) -> PartitionSpec:
     """Where a rule's state array is kept between steps. Its shape alone decides."""
-    # A stack that fills the devices is assigned to them so, and its state never has to move.
+    # If the stack axis divides among the devices, the state stays where its matrix is worked on.
     fills = len(shape) > 2 and shape[0] % mesh.size == 0 and math.prod(shape) >= _SMALL_STATE
-    names = [moving_order(mesh)] if fills else spread(shape, mesh)
+    names = [moving_order(mesh)] if fills else over_mesh(shape, mesh)
     # JAX drops an Auto axis that comes before an Explicit one on the same array axis.
     ordered = (sorted(own or (), key=mesh.auto_axes.__contains__) for own in names)
     return PartitionSpec(*(tuple(own) or None for own in ordered))
 
 
 def moving_order(mesh: AbstractMesh | Mesh) -> list[str]:
-    """Backwards, since an array axis that several mesh axes shard can give up only its last."""
+    """The mesh axes in reverse, since of several on one array axis only the last can move."""
     return [name for name, size in reversed(mesh.shape_tuple) if size > 1]
 
 
 def on_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: Any) -> Any:
-    """Frees `function` of Explicit axes. `specs` is a prefix of its results' shardings."""
+    """`function`, run with Explicit axes made Auto. `specs` is a prefix of its results' specs."""
 
     def placed(spec: PartitionSpec) -> NamedSharding:
         explicit = ([n for n in jax.tree.leaves(x) if n in mesh.explicit_axes] for x in spec)

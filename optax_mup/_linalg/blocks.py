@@ -1,4 +1,8 @@
-"""Closed forms for a block-diagonal matrix whose blocks are vectors, given one block to a row."""
+"""Norm, sign and clip of embeddings, heads, gains and biases, which need no iteration.
+
+Each is treated as a block-diagonal matrix whose blocks are vectors, such as an embedding's rows.
+The functions take one block in each row.
+"""
 
 import jax.numpy as jnp
 from jax import Array

@@ -1,6 +1,12 @@
-"""Bounds on the spectral norm that follow from inequalities, with no search for singular vectors.
+"""A ceiling, or upper bound, on a spectral norm, and a cut that lowers it by a known amount.
 
+<<<<<<< HEAD
 docs/bounds.md gives the argument.
+=======
+Neither searches for singular vectors. `‖(WᵀW)³²‖_F^(1/64)` is at least `‖W‖₂`. Given a ceiling `b`,
+the cut takes each σ to `σ − εσ(σ/b)⁸`. For small ε that keeps them in order, so that `(1 − ε) b` is
+a ceiling afterwards.
+>>>>>>> c4c2717 (Say what a constraint and a matrix rule are, and gather the compiler workarounds)
 """
 
 import functools
@@ -18,22 +24,22 @@ _SQUARINGS = 5
 _STARTS, _POWER_STEPS = 8, 16
 # The cut is made with `(WᵀW)^N` for N = 2 to this power.
 _CUT_SQUARINGS = 2
-# `σ − εσ(σ/b)^2N` rises on all of [0, b] while ε is at most this.
-DEEPEST_CUT = 1 / (2 * 2**_CUT_SQUARINGS + 1)
+# The largest ε at which `σ − εσ(σ/b)^2N` still rises on all of [0, b].
+_DEEPEST_CUT = 1 / (2 * 2**_CUT_SQUARINGS + 1)
 
 
 def _rounding(route: Route) -> float:
-    """What rounding can take off the measured bound: twice that of one stored matrix."""
+    """The safety factor on a measured ceiling: twice the rounding error of a stored matrix."""
     return 1.008 if route.coarse else 1.001
 
 
 def _loosest(w: Array) -> float:
-    """The measurement over the norm, where all singular values are equal."""
+    """The most that a measured ceiling can exceed the norm by, as a factor."""
     return min(w.shape) ** (1 / 2 ** (_SQUARINGS + 2))
 
 
 def _top_eigenvalue(route: Route, a: Array) -> Array:
-    """From below, by the power method."""
+    """An estimate by the power method, which is never too high."""
 
     def step(_: Array, rows: Array) -> Array:
         return route.product(route.store(products.normalize_rows(rows)), a)
@@ -48,8 +54,8 @@ def lowered(
 ) -> tuple[Array, Array, Array]:
     """What to subtract from `w` to bring it towards `target`, its new ceiling, and its norm.
 
-    `ceiling` is a bound on the norm that is already known, and may be infinite. The norm is from
-    below, and is only worked out if `estimate` asks for it.
+    `ceiling` is one that is already known, and may be infinite. One cut removes at most a ninth.
+    The norm is an estimate for `w` before the cut, and is 0 unless `estimate` is true.
     """
     x, peak = products.rescale(w)
     size = fitted_peak(max(w.shape))
@@ -76,7 +82,6 @@ def lowered(
     top_of_cutter = top
     for scale in early[::-1]:
         top = jnp.sqrt(top * scale)
-    # The margin also deepens the cut, by more than rounding can take off that.
     unrounded = jnp.sqrt(top * first) * peak / size
     measured = _rounding(route) * unrounded
     eigenvalue = only_if("arrival", estimate, lambda _: _top_eigenvalue(route, last), frobenius * 0)
@@ -84,9 +89,10 @@ def lowered(
     ceiling = jnp.minimum(ceiling, measured)
 
     excess = 1 - products.divide(jnp.minimum(target, ceiling), ceiling)
-    fraction = jnp.where(ceiling > target, jnp.minimum(excess, DEEPEST_CUT), 0)
-    # A ceiling that is far below the measurement has been spoilt by rounding. It must not make the
-    # cut overshoot.
+    fraction = jnp.where(ceiling > target, jnp.minimum(excess, _DEEPEST_CUT), 0)
+    # `reach` rescales the cutter from the measured ceiling to the one in force, and the safety
+    # factor in it covers the cut's own rounding. A true ceiling is never further below the measured
+    # one than this limit, which keeps a false one from making the cut overshoot.
     above = jnp.minimum(products.divide(measured, ceiling), _rounding(route) * _loosest(w))
     reach = above**2 ** (_CUT_SQUARINGS + 1)
     factor = fraction * products.divide(reach, top_of_cutter) * peak / size

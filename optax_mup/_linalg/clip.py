@@ -14,23 +14,22 @@ from optax_mup._linalg.seldom import only_if
 from optax_mup._linalg.shrink import Method
 from optax_mup._linalg.top import Estimator, Top
 
-# One pass resolves singular values against a threshold this many times below σ₁, and needs this
-# many Newton-Schulz steps to do so.
+# A pass of `_clip_in_passes` lowers σ₁ at most 30-fold, which takes 13 Newton-Schulz steps.
 _PASS_RATIO = 30
 _PASS_STEPS = 13
-# `by_gram_powers` holds the bound from any distance, but takes up to 0.4ε too much from values
-# just under the threshold. These are the σ₁/τ past which the dear, accurate passes take over: soon
-# for `mclip`, and in training only after something larger than a step.
+# `by_gram_powers` is cheap, but a cut by the share ε also takes up to 0.4ε from singular values
+# just under the threshold. Past these ratios σ₁/τ, the costly and accurate passes are used instead.
+# In training, an ordinary step never gets that far.
 _MCLIP_REACH = 1.02
 _TRAINING_REACH = 1.25
-# What rounding to a half type can take off the probe's bound on a norm.
+# The safety factor on the bound from `top.probe`, for rounding to a half type.
 _PROBE_ROUNDING = 1.01
 # float16 holds the Gram matrix of any matrix with less than twice this norm.
 _SCALED_BOUND = 2.0**7
 
 
 def excess(norm: Array, tau: Array) -> Array:
-    """The fraction of `norm` above `tau`. Rounding error is none, so a clip is idempotent."""
+    """The share of `norm` above `tau`. It ignores rounding error, so a second clip does nothing."""
     return jnp.where(norm <= tau * (1 + noise_floor(norm)), 0, 1 - products.divide(tau, norm))
 
 
@@ -39,14 +38,12 @@ def noise_floor(norm: Array) -> float:
     return 32 * float(jnp.finfo(norm.dtype).eps)
 
 
-def _is_far(sigma: Array, tau: Array, reach: float) -> Array:
-    return (sigma > reach * tau) & jnp.isfinite(sigma) & (tau > 0)
+def _clip_in_passes(
+    x: Array, weight_of: Callable[[Array], Array], start: Array, tau: Array
+) -> Array:
+    """Clips `weight_of(x)`, whose norm is about `start`, to `tau`. If those are equal it is free.
 
-
-def _approach(x: Array, weight_of: Callable[[Array], Array], start: Array, tau: Array) -> Array:
-    """Clips a weight whose norm is about `start` to `tau`. It costs nothing if `start` is `tau`.
-
-    `x` is the weight or a change to it, and what is clipped off is subtracted from `x`.
+    `x` is the weight or an update to it. The result is `x` minus what was clipped off.
     """
 
     def clip_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -82,8 +79,8 @@ def clip_step(
     if method != "matmul" or min(w.shape) == 1:
         removed, found = shrink.shrink(route, w, cut, warm, seed, method, estimator, ns_steps)
         return update - removed, found
-    # The bound gives the scale, which saves a pass. A weight that overflows is far above it.
-    # What float16 spares of a cut is within its rounding of the bound.
+    # Scaling by the bound saves a pass over the weight to find its size. If that overflows, the
+    # weight is far above the bound and `clip_far` takes over. Only bfloat16 needs `precise`.
     gram = shrink.gram_of(route, w, tau / _SCALED_BOUND, precise=route.coarse)
 
     def clip_near(carry: tuple[Array, Top]) -> tuple[Array, Top]:
@@ -96,11 +93,12 @@ def clip_step(
             step, (sigma, u, v) = carry
             sigma = jnp.where(jnp.isfinite(sigma), sigma, products.length(weight + step))
             start = jnp.where(far & jnp.isfinite(sigma), sigma, tau)
-            step = _approach(step, lambda step: weight + step, start, tau)
+            step = _clip_in_passes(step, lambda step: weight + step, start, tau)
             return step, Top(sigma, products.finite(u), products.finite(v))
 
         return only_if("far", far, clip_far, (jnp.where(far, step, step - removed), found))
 
+    # A cheap upper bound on the norm lets a weight that is well inside skip the clip.
     eigenvalue, v = top.probe(route, route.store(gram.a), warm, seed)
     inside = (_PROBE_ROUNDING * jnp.sqrt(eigenvalue) <= _SCALED_BOUND) & (tau > 0)
     image = route.apply(v[None], products.tall(gram.x).T)[0]
@@ -118,11 +116,12 @@ def mclip(route: Route, w: Array, tau: Array, method: Method, k: int, ns_steps: 
         return jnp.where(sigma[0] <= tau, w, products.exact(u * jnp.minimum(sigma, tau), v.T))
     if method == "two_msign":
         clipped = shrink.two_msign_clip(route, w, tau, ns_steps)
-        # Past ‖W‖_F the answer is certain, and the identity would only add its error of order τ.
+        # If τ ≥ ‖W‖_F there is nothing to clip, and the identity would only add its own error.
         return jnp.where(products.length(w) <= tau, w, clipped)
     if method == "matmul":
         sigma, _, warm = top.top_triplet(route, w, jnp.zeros_like(w[0]), 0, "krylov")
-        w = _approach(w, lambda w: w, jnp.where(_is_far(sigma, tau, _MCLIP_REACH), sigma, tau), tau)
+        far = (sigma > _MCLIP_REACH * tau) & jnp.isfinite(sigma) & (tau > 0)
+        w = _clip_in_passes(w, lambda w: w, jnp.where(far, sigma, tau), tau)
     else:
         warm = top_k.measure_several(route, w, k).v
     cut = functools.partial(excess, tau=tau)

@@ -1,4 +1,8 @@
-"""The matrix sign `UVᵀ` by Newton-Schulz iteration."""
+"""The matrix sign `UVᵀ` by Newton-Schulz iteration.
+
+A step multiplies `X` by `aI + bG + cG²`, where `G` is the Gram matrix of its short side. For a long
+matrix it is cheaper to update `G` alone for a round of several steps, and multiply `X` once.
+"""
 
 import functools
 
@@ -18,26 +22,29 @@ _GRAM_ASPECT = 1.5
 # Each step multiplies the Gram matrix's rounding error by up to 17, so it is formed anew after this
 # many. In bfloat16 or TF32 even two are too many, where equal entries make the errors add up.
 _GRAM_STEPS = 3
-# In float16 only the last round may be that long, since a later one would magnify its error.
+# The steps in each early round and in the last, in float16. Later rounds magnify an early error.
 _FLOAT16_ROUNDS = (2, _GRAM_STEPS)
 # A step in bfloat16, or a round in float16, can be off by more than the usual headroom of 1%.
 _WIDE_HEADROOM = 1.02
 
 
 def _shrink(sum_of_squares: Array) -> Array:
-    """The first step's own products give ‖(XᵀX)²‖_F^¼, a far tighter bound on σ₁ than ‖X‖_F."""
+    """The factor that takes σ₁ to at most 1, from the sum of the squared entries of `G²`.
+
+    The first step computes `G²` anyway, and `‖G²‖_F^¼` is a far tighter bound on σ₁ than `‖X‖_F`.
+    """
     return products.divide(1.0, sum_of_squares**0.125)
 
 
 def _round(route: Route, x: Array, quintics: Array, first: bool = False) -> Array:
-    """Steps that share two products of the matrix's own size. The rest are of its Gram matrix's."""
+    """One round, with a step for each quintic. The `first` round also scales σ₁ to at most 1."""
 
     def times(a: Array, b: Array, boost: float = 1.0) -> Array:
         return route.store(route.product(a, b) / boost)
 
     wide = x.shape[0] < x.shape[1]
-    # Shrunk, the first factor's entries would underflow float16. A constant that undoes this is
-    # free, since it merges into a product.
+    # That scaling would make the first factor underflow float16. So the factor is multiplied by
+    # `boost`, and each product with it is divided by `boost` again.
     boost = 2**8 * fitted_peak(max(x.shape)) if first else 1.0
     gram, factors = times(x, x.T) if wide else times(x.T, x), []
     for a, b, c in quintics:
@@ -70,11 +77,10 @@ def _in_rounds(route: Route, quintics: Array, x: Array, size: int, last: int) ->
     return x if last == size else _round(route, x, quintics[early:])
 
 
-def _on_gram(x: Array, quintics: Array, first: Array | bool) -> Array:
-    """Several steps with only two products of the matrix's own size.
+def _symmetric_round(x: Array, quintics: Array, first: Array | bool) -> Array:
+    """`_round` for a CPU, which computes only the upper blocks of the small products.
 
-    A step multiplies the short side by `Z`, a polynomial in that side's Gram matrix. All these
-    factors commute, so their products are symmetric.
+    Each step's factor `Z` is a polynomial in `G`, so all commute and their products are symmetric.
     """
 
     def factor(gram: Upper, square: Upper, quintic: Array) -> list[Array]:
@@ -114,15 +120,15 @@ def _fewest_flops(quintics: Array, x: Array) -> Array:
     # The short round goes first, since the first steps magnify errors most.
     odd = len(quintics) % size
     if odd:
-        x = _on_gram(x, quintics[:odd], first=True)
+        x = _symmetric_round(x, quintics[:odd], first=True)
     rounds = quintics[odd:].reshape(-1, size, 3)
     firsts = jnp.arange(odd, odd + len(rounds)) == 0
-    return lax.scan(lambda x, given: (_on_gram(x, *given), None), x, (rounds, firsts))[0]
+    return lax.scan(lambda x, given: (_symmetric_round(x, *given), None), x, (rounds, firsts))[0]
 
 
 @functools.partial(jax.jit, static_argnames=("route", "steps", "tolerance"))
 def msign(route: Route, x: Array, steps: int, tolerance: float | None = None) -> Array:
-    """The result is stored, unless it is a single row or column. `x` may be narrowed already."""
+    """The sign, in the route's storage type unless `x` is a single row or column."""
     if min(x.shape) == 1:
         return products.normalize(widen(x))
     on_gram = _is_long(x) and route.half == FLOAT16

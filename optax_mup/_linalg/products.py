@@ -56,7 +56,7 @@ def normalize(x: Array, axis: int | None = None) -> Array:
 
 
 def normalize_rows(x: Array) -> Array:
-    """`normalize` for rows of moderate size, which spares the search for their peaks."""
+    """A cheaper `normalize` of each row, for entries whose squares cannot overflow."""
     return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-30)
 
 

@@ -24,9 +24,9 @@ _FLOAT16_ROOM = 2**15
 
 
 class Route(NamedTuple):
-    """A storage type on a platform. It is static, so each route is a program of its own."""
+    """A storage type on a platform. It is a static argument, so each route is traced separately."""
 
-    # None stores matrices at their own width.
+    # The half type in which to store matrices. None leaves them at full width: float32 or float64.
     half: jnp.dtype | None
     cpu: bool
 
@@ -41,14 +41,14 @@ class Route(NamedTuple):
         return not self.frugal and self.half != FLOAT16
 
     def for_dtype(self, dtype: jnp.dtype) -> "Route":
-        """Whoever trains in float64 wants its digits, so it is never narrowed."""
+        """The route for matrices of this dtype. float64 is never stored in a half type."""
         return self._replace(half=None) if dtype == jnp.float64 else self
 
     def store(self, x: Array) -> Array:
         return x if self.half is None else x.astype(self.half)
 
     def narrow(self, x: Array) -> Array:
-        """The direction of a matrix, stored. One that is already in the half type stays."""
+        """`x` rescaled by `fit` and stored. If it is in the half type, that was done already."""
         return x if self.half is not None and x.dtype == self.half else self.store(fit(x))
 
     def product(self, a: Array, b: Array) -> Array:
@@ -61,10 +61,10 @@ class Route(NamedTuple):
         return jnp.matmul(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=FLOAT32)
 
     def split(self, x: Array) -> tuple[Array, Array | None]:
-        """`x` stored, and the remainder that this drops, if any, stored too."""
+        """`x` as the sum of two stored matrices: itself rounded, and the rounding error or None."""
         if self.half is None:
             return x, None
-        # XLA would cancel a cast to the half type and back, and leave no remainder.
+        # Not a cast to the half type and back, which XLA may remove.
         kind = jnp.finfo(self.half)
         high = lax.reduce_precision(x, kind.nexp, kind.nmant)
         return self.store(high), self.store(x - high)
@@ -98,12 +98,12 @@ class Route(NamedTuple):
 
 
 def fitted_peak(longer_side: int) -> float:
-    """A largest entry, at most 1, at which float16 can hold a matrix's Gram matrix."""
+    """How large a matrix's entries may be, up to 1, without its Gram matrix overflowing float16."""
     return 2.0 ** min(math.floor(math.log2(_FLOAT16_ROOM / longer_side) / 2), 0)
 
 
 def fit(x: Array, sides: tuple[tuple[int, ...], ...] = ((0,), (1,))) -> Array:
-    """Each matrix, whose two `sides` are on these axes, scaled to `fitted_peak`."""
+    """Scales each matrix to a largest entry of `fitted_peak`. `sides` are its in and out axes."""
     longer = max(math.prod(x.shape[axis] for axis in side) for side in sides)
     peak = lax.stop_gradient(jnp.max(jnp.abs(x), sum(sides, ()), keepdims=True))
     return products.divide(x, peak) * fitted_peak(longer)
@@ -114,7 +114,7 @@ def widen(x: Array) -> Array:
 
 
 def by_platform(ns_dtype: jnp.dtype | None, function: Callable[..., Result], *args: Any) -> Result:
-    """`function(route, *args)`, chosen when the program is lowered, so one trace serves all."""
+    """`function(route, *args)`, on the route of whichever platform the program is lowered for."""
 
     def on(half: jnp.dtype | None, cpu: bool = False) -> Callable[..., Result]:
         return functools.partial(function, Route(half, cpu))

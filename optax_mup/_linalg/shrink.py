@@ -45,7 +45,7 @@ class Gram(NamedTuple):
 
 
 def gram_of(route: Route, w: Array, unit: Array, precise: bool) -> Gram:
-    """Unless `precise`, rounding moves singular values enough to spare 4% of a flat top's cut."""
+    """`precise` costs a second product. Without it, a cut of a flat spectrum can fall 4% short."""
     high, low = route.split(w * products.divide(1.0, unit))
     if not precise:
         return Gram(high, unit, route.gram(tall(high)))
@@ -53,7 +53,7 @@ def gram_of(route: Route, w: Array, unit: Array, precise: bool) -> Gram:
 
 
 def _gram_powers(route: Route, a: Array) -> list[tuple[Array, Array]]:
-    """`A, A², A⁴ … A³²`, each stored over its largest entry, and with that entry."""
+    """`A, A², A⁴ … A³²`. Each is divided by its largest entry, and paired with that entry."""
     # An error in one power doubles with each later squaring, so in bfloat16 only the last few may
     # round. The three further bits of float16 let all of them.
     precise, powers = 3 if route.coarse else 0, []
@@ -82,11 +82,11 @@ def by_gram_powers(
     however crowded they are. The largest such N spares the rest of the spectrum best. It is made
     by blending the two nearest powers of `WᵀW`, which keeps the result continuous in ε.
 
-    `W` is the sum of `terms`, which is never written out. It may be wide.
+    `W` is given as a sum of `terms`, so that XLA need not write it to memory. It may be wide.
     """
     w, powers = functools.reduce(operator.add, terms), _gram_powers(route, gram.a)
     last = powers[-1][0]
-    # In `A³²` a crowded top is already spread 64-fold.
+    # The search needs no squarings of its own: `A³²` has widened the gaps below σ₁ 64-fold.
     effort = Effort(0, 32 if route.frugal else 16)
     rows = top.candidates(route, last, warm, seed, effort, estimator)
     images = (products.exact(tall(x), rows.T) for x in terms)
@@ -110,6 +110,7 @@ def by_gram_powers(
 
 
 def _trim(triplets: Top, cut: Cut) -> Array:
+    """The part of these triplets that lies above the lowered σ₁."""
     sigma, u, v = triplets
     excess = jnp.maximum(sigma - sigma[0] + cut(sigma[0]) * sigma[0], 0)
     return products.exact(u * excess, v.T)

@@ -47,7 +47,10 @@ def root_range(left: Array, right: Array, u: Array) -> tuple[Array, Array]:
 
 @functools.partial(jax.jit, static_argnames="route")
 def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> tuple[Array, Array]:
-    """The steepest `C` for `m` with `uᵀCv + offset = 0`, exactly so even where `h` jumps, and λ."""
+    """The steepest `C` for `m` with `uᵀCv + offset = 0`, and its multiplier λ.
+
+    It brackets λ, and blends the signs at the two ends. That is tangent even where `h` jumps.
+    """
     theta, unit_u, unit_v = jnp.outer(u, v), *map(products.normalize_rows, (u, v))
     normal = jnp.outer(unit_u, unit_v)
     centre, width = root_range(
@@ -55,7 +58,8 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
     )
 
     def multiplier(place: Array) -> Array:
-        # Cubed, the places crowd at the centre, near which the root lies if `m` is nearly normal.
+        # `place` is in [−1, 1]. The cube puts more trials near the centre, which is where the root
+        # is if `m` is nearly parallel to Θ.
         return centre + 1.25 * width * place**3
 
     def solve(place: Array) -> Array:
@@ -63,7 +67,7 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
         scaled = shifted * lax.rsqrt(jnp.sum(shifted * shifted) + 1e-30)
         return exact_msign(scaled.T, _SMALL_STEPS, unroll=not route.cpu).T
 
-    # A CPU pays for each trial, and an accelerator for each round.
+    # An accelerator runs the trials of a round in parallel, so it takes one round of many.
     rounds, trials = (4, 3) if route.frugal else (1, 63)
 
     def narrow_down(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -75,7 +79,7 @@ def _solve_small(route: Route, m: Array, u: Array, v: Array, offset: Array) -> t
         pair = functools.partial(lax.dynamic_slice_in_dim, start_index=last_below, slice_size=2)
         return pair(places), pair(cores)
 
-    # ∓Θ are the directions at λ = ∓∞. With the margin on the width, real ones replace them.
+    # The first ends are ∓Θ, the signs at λ = ∓∞. The range has a margin, so trials replace them.
     ends = (jnp.array([-1, 1], m.dtype), jnp.stack([-normal, normal]))
     places, cores = lax.fori_loop(0, rounds, narrow_down, ends, unroll=not route.cpu)
     low, high = jnp.sum(cores * theta[None], axis=(1, 2)) + offset
@@ -91,7 +95,7 @@ def _krylov_basis(route: Route, m: Array, sign: Array, starts: Array) -> Array:
     def extend(rows: Array, _: None) -> tuple[Array, Array]:
         # `ΦᵀM` would be the same but for rounding, which turns Φ's vectors away from M's.
         image = route.product(route.store(route.product(sign, route.store(rows).T)).T, m)
-        # Without its part along the last row, a new row adds far more that is new.
+        # Removing the part along the previous row keeps the rows from becoming parallel.
         rows = products.normalize_rows(image - jnp.sum(image * rows, 1, keepdims=True) * rows)
         return rows, rows
 
@@ -103,7 +107,7 @@ def _krylov_basis(route: Route, m: Array, sign: Array, starts: Array) -> Array:
 
 
 def _unreached(route: Route, sign: Array, u: Array, projected: Array) -> Array:
-    """`w`, from `projected = ΦΦᵀu`.
+    """The vector `w` of the module's docstring, from `projected = ΦΦᵀu`.
 
     `K = I − ΦΦᵀ / _SIGN_NORM²` is the room that `Φ` leaves, and `Ky / sqrt(yᵀKy)` fits in it for
     any `y`. With `y = Ku` in place of `u`, a `u` that is almost reached still gives a whole `w`.
@@ -114,7 +118,7 @@ def _unreached(route: Route, sign: Array, u: Array, projected: Array) -> Array:
 
 
 def _polished(route: Route, rows: Array) -> Array:
-    """With the singular values that are near 1 taken to 1.
+    """`rows`, with those of their singular values that are near 1 taken to exactly 1.
 
     msign leaves a ripple of 1%, and real momentum has most of its descent in a few directions, so
     it pays to remove it there. A high power of the Gram matrix picks out those values. Raising
@@ -132,6 +136,7 @@ def _polished(route: Route, rows: Array) -> Array:
 
 
 def subspace_direction(route: Route, momentum: Array, u: Array, v: Array, ns_steps: int) -> Tangent:
+    """Here `sign` is `Φ`, `basis` is `V`, `left` is `[ΦVᵀ, w]ᵀ` and `core` is `C`."""
     m = route.narrow(momentum)
     sign = msign(route, m, ns_steps)
     pulled = route.apply(u[None], sign)

@@ -10,7 +10,7 @@ from optax_mup._linalg import products
 # By block row and block column.
 Upper = dict[tuple[int, int], Array]
 
-# There are two blocks from this side and four from the next. Sooner, copying them costs too much.
+# The shortest sides that are cut into two blocks and into four. Below them, copies cost too much.
 BLOCKED_SIDE, _FOUR_BLOCKS = 384, 512
 
 
@@ -29,6 +29,7 @@ def product(a: Sequence[Array], b: Sequence[Array]) -> Upper:
 
 
 def rows(upper: Upper) -> list[Array]:
+    """The whole matrix, as block rows."""
     span = range(max(upper)[0] + 1)
     blocks = {(j, i): x.T for (i, j), x in upper.items()} | upper
     return [jnp.concatenate([blocks[i, j] for j in span], axis=1) for i in span]

@@ -1,8 +1,8 @@
 """The largest singular value of a tall or square matrix, with its vectors.
 
-A constraint crowds the top of the spectrum, so the search needs a polynomial of high degree in the
-Gram matrix. Squaring doubles the degree with one large product, where hundreds of small ones would
-each cost a launch and a pass through memory.
+Under a constraint many singular values lie close to the largest, so the power method would need
+hundreds of steps, each a kernel launch and a pass through memory. Squaring the Gram matrix first
+doubles the effect of every step, for one large product.
 """
 
 import functools
@@ -23,8 +23,8 @@ Estimator = Literal["krylov", "power"]
 _STARTS = 8
 # Eigenvalues below this share of the best known one are damped. The gap allows for rounding.
 _DAMPED = 0.98
-# For any unit `v`, so many rows of `noise` have `‖Rv‖` below this with a chance under 1e-9. That is
-# the volume of the ball, times the greatest density that a slice of a cube allows, 0.71 a row.
+# With 15 rows of `noise` as `R` and any unit `v`, the chance of `‖Rv‖ < 0.37` is under 1e-9: each
+# entry of `Rv` has a density of at most 0.71, so it is at most 0.71¹⁵ times that ball's volume.
 _PROBES, _LEAST_OVERLAP = 15, 0.37
 _PROBE_STEPS = 6
 
@@ -60,7 +60,7 @@ def noise(seed: Array | int, rows: int, like: Array) -> Array:
 
 
 def largest_entry(a: Array) -> Array:
-    """Of a positive semidefinite matrix, which has it on the diagonal."""
+    """The largest entry of a positive semidefinite matrix, which is always on its diagonal."""
     return widen(jnp.max(jnp.diagonal(a)))
 
 
@@ -113,6 +113,7 @@ def best_of(w: Array, rows: Array) -> Top:
 
 
 def best_image(images: Array, rows: Array) -> Top:
+    """`best_of`, from `images = w @ rows.T`."""
     images, peak = products.rescale(images)
     sizes = jnp.sqrt(jnp.sum(images * images, axis=0))
     best = jnp.argmax(sizes)
@@ -122,7 +123,8 @@ def best_image(images: Array, rows: Array) -> Top:
 def power_step(before: Array, after: Array, warm: Array, seed: Array | int) -> Top:
     """One step of the power method from the last `u`, on a matrix that has moved a little.
 
-    Its products are sums, one on each matrix, so that they fuse with whatever else reads those.
+    `before` and `after` are that matrix around its update. The products are written as sums, so
+    that XLA fuses them into the kernels that read these two anyway.
     """
     v = products.finite(jnp.sum(before * warm[:, None], 0))
     # The noise restarts a vector that a matrix of zeros has erased.
@@ -159,7 +161,7 @@ def _of_column(w: Array) -> Top:
 def top_triplet(
     route: Route, w: Array, warm: Array, seed: Array | int, estimator: Estimator
 ) -> Top:
-    """From the last step's vector."""
+    """The top triplet, searched for from `warm`, the last step's `v`."""
     if w.shape[1] == 1:
         return _of_column(w)
     # The same degree either way. A squaring costs a CPU as much as twenty steps, and a GPU ten.
@@ -171,7 +173,7 @@ def top_triplet(
 
 @functools.partial(jax.jit, static_argnames="route")
 def measure(route: Route, w: Array) -> Top:
-    """With no warm start: dearer than `top_triplet`, and far more accurate."""
+    """The top triplet with no warm start. It costs more than `top_triplet`, and is more exact."""
     if w.shape[1] == 1:
         return _of_column(w)
     gram = route.precise_gram(*route.split(routes.fit(w)))

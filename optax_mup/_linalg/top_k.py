@@ -1,39 +1,30 @@
 """Several singular triplets at once, by QR and SVD. No default path comes here."""
 
 import functools
-from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 
 from optax_mup._linalg import products, top
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator, Top
-
-Result = TypeVar("Result")
+from optax_mup._linalg.workarounds import unbatched_lapack
 
 _DEPTH = 8
 _COLD_RESTARTS = 4
-# Block iteration cannot shed noise quickly, so it gets just enough to leave a dead start.
+# Noise lets the search leave a warm start of zeros. It is small, since it dies away only slowly.
 _NOISE = 1e-3
-
-
-def _unbatched_on_cpu(route: Route, function: Callable[[Array], Result], x: Array) -> Result:
-    """In jaxlib 0.10, several batched LAPACK calls at once can deadlock the CPU's thread pool."""
-    return (sequential_vmap(function) if route.cpu else function)(x)
 
 
 def svd(route: Route, w: Array) -> Top:
     """Every triplet, largest first."""
-    u, sigma, vt = _unbatched_on_cpu(route, lambda w: jnp.linalg.svd(w, full_matrices=False), w)
+    u, sigma, vt = unbatched_lapack(lambda w: jnp.linalg.svd(w, full_matrices=False), w, route.cpu)
     return Top(sigma, u, vt.T)
 
 
 def _orthonormal_columns(route: Route, x: Array) -> Array:
-    return _unbatched_on_cpu(route, lambda x: jnp.linalg.qr(x)[0], x)
+    return unbatched_lapack(lambda x: jnp.linalg.qr(x)[0], x, route.cpu)
 
 
 @functools.partial(jax.jit, static_argnames=("route", "estimator"))

@@ -2,15 +2,15 @@
 
 A layer's inputs lie mostly in a few directions. A step along those changes the layer's output far
 more than the same step along the others, so they set the learning rate for all. The whitener `Q`
-shrinks the loud directions, and the step `Qᵀ msign(QM)` goes further in the quiet ones.
+shrinks these strong directions, and the step `Qᵀ msign(QM)` goes further in the weak ones.
 
 Shampoo and SOAP find such a matrix by eigendecomposition, which is slow on an accelerator. Here `Q`
-is nudged now and then instead. With `Z = QM`, and `E = ZZᵀ` scaled to a mean eigenvalue of 1:
+is refreshed every few steps instead. With `Z = QM`, and `E = ZZᵀ` scaled to a mean eigenvalue of 1:
 
     Q ← (1 − δ)(I − δE) Q + δI
 
-Where the momentum has the power `a`, this settles at `1/q − 1 ∝ q²a`. So `q` falls as `a^(-1/3)` in
-loud directions, and stops at 1 in those that have no gradient at all.
+Along an eigenvector of `MMᵀ` with the eigenvalue `a`, this settles at `1/q − 1 ∝ q²a`. So `q` falls
+as `a^(-1/3)` in strong directions, and stops at 1 in those that have no gradient at all.
 
 `Q` is block diagonal. Its blocks are kept one below the other, in an array with a row for each
 input, and are as few as fit its columns. Spare columns hold zeros.
@@ -27,8 +27,9 @@ from optax_mup._linalg import products
 from optax_mup._linalg.msign import DEFAULT_STEPS, msign
 from optax_mup._linalg.routes import Route, widen
 from optax_mup._linalg.seldom import only_if
+from optax_mup._linalg.workarounds import computed_once
 
-# δ. The whitener forgets in about 1 / δ nudges.
+# δ. The whitener forgets in about 1 / δ refreshes.
 _FORGET = 0.04
 # With few Newton-Schulz steps it pays more to raise small singular values than to level large ones,
 # so these need only come this near to 1.
@@ -46,7 +47,7 @@ def block_side(inputs: int, columns: int) -> int:
 
 
 def _in_blocks(x: Array, side: int) -> Array:
-    """A single block gets no axis of its own, for which XLA would transpose it."""
+    """`x` in blocks of `side` rows. A single block gets no new axis, which would cost a copy."""
     if len(x) == side:
         return x
     return jnp.pad(x, ((0, -len(x) % side), (0, 0))).reshape(-1, side, x.shape[1])
@@ -64,15 +65,15 @@ def _sign(route: Route, m: Array, z: Array, q: Array, gain: Array, steps: int) -
     step, m = widen(_joined(step, len(m))) / gain, widen(m) * (gain / _LENGTH)
     length, descent = jnp.sqrt(jnp.maximum(jnp.sum(step * step), 1e-30)), jnp.sum(step * m)
     # A true sign has an inner product of at least 1 with `M / ‖M‖`. Where the inputs have low rank,
-    # `Q` shrinks the only directions that matter, and without a top-up learning would stall.
-    # The growth and the top-up together stay within `_MOST_GROWTH`.
+    # `Q` shrinks the only directions that matter, and learning would stall. So enough of `M / ‖M‖`
+    # is added to reach 1. The growth and this top-up together stay within `_MOST_GROWTH`.
     most = (_MOST_GROWTH - 1) / jnp.maximum(1 - descent, 1 - 1 / _MOST_GROWTH)
     growth = jnp.minimum(min(m.shape) ** 0.5 / length, most)
     top_up = jnp.clip(1 - growth * descent, 0, 1)
     return route.store(growth * step + top_up * m)
 
 
-def _nudged(route: Route, whitener: Array, z: Array) -> Array:
+def _refreshed(route: Route, whitener: Array, z: Array) -> Array:
     (rows, columns), side = whitener.shape, z.shape[-2]
     q = widen(_in_blocks(whitener[:, :side], side))
     # `ZZᵀ` and `ZᵀZ` have the same eigenvalues, so the smaller one serves to measure them.
@@ -93,16 +94,15 @@ def whitened_sign(
     route: Route, momentum: Array, whitener: Array, refresh: Array, steps: int
 ) -> tuple[Array, Array]:
     """The step, stored, and the next `Q`, which is a new one only if `refresh` is true."""
-    # Without the barrier XLA narrows the momentum anew for each use, from twice the bytes.
-    m, side = lax.optimization_barrier(route.narrow(momentum)), block_side(*whitener.shape)
-    # It brings `M` to `_LENGTH`, and goes onto `Q`, so that the product needs no further pass.
+    m, side = computed_once(route.narrow(momentum)), block_side(*whitener.shape)
+    # `gain` takes `M` to the norm `_LENGTH`. It is applied to `Q`, which saves a pass over `M`.
     gain = _LENGTH * lax.rsqrt(jnp.maximum(jnp.sum(widen(m) ** 2), 1e-4))
     q = route.store(gain * widen(_in_blocks(whitener[:, :side], side)))
     z = route.store(route.product(q, _in_blocks(m, side)))
     fixed = lax.stop_gradient(z)
 
-    def nudge(old: Array) -> Array:
-        return jnp.where(refresh, _nudged(route, old, fixed), old)
+    def renew(old: Array) -> Array:
+        return jnp.where(refresh, _refreshed(route, old, fixed), old)
 
-    whitener = only_if("refresh", refresh, nudge, whitener)
+    whitener = only_if("refresh", refresh, renew, whitener)
     return _sign(route, m, z, q, gain, steps), whitener

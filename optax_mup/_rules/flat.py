@@ -1,7 +1,7 @@
-"""Rules work on flat dicts of arrays by path. This turns them into Optax transformations.
+"""`FlatTransformation`: an Optax transformation on dicts of arrays by path, that knows the specs.
 
-A ready optimizer chains its rules in this form, so it flattens the trees and resolves their layout
-once for all of them.
+Every rule is written in this form, and `on_trees` turns one into an ordinary transformation. A
+ready optimizer joins its rules with `chain` first, so that the trees are flattened only once.
 """
 
 import warnings
@@ -28,20 +28,26 @@ class Model(NamedTuple):
     specs: tuple[ParamSpec, ...]
     # The tree that the specs were read from, whose structure the states mirror.
     tree: Flat
-    # As the model uses them, with any offset. Empty if `update` was given no params.
+    # The params plus any offset (see `with_offsets`). Empty if `update` was given no params.
     weights: Arrays
     # Any further keyword arguments of `update`.
     extra: dict[str, Any]
-    # Parameters that are stepped as one, on a new first axis, under the path of the first.
+    # The paths that `stacking.py` has joined along a new first axis, by the path of the first.
     stacks: Mapping[str, Sequence[str]] = MappingProxyType({})
-    # The trained parameters of a half type, as they are stored: with no offset.
+    # The trained parameters that are bfloat16 or float16, without their offsets.
     halves: Mapping[str, Any] = MappingProxyType({})
-    # What entered a ready optimizer's chain, before any momentum.
+    # The input of `chain`, before any momentum. Empty outside a ready optimizer.
     gradients: Mapping[str, Any] = MappingProxyType({})
-    # False at a step whose result will be thrown away.
-    sound: Any = True
+    # False if `guard.py` has found a gradient that is not finite, and will skip this step.
+    finite: Any = True
+
+    @property
+    def matrices(self) -> list[ParamSpec]:
+        """The specs of the hidden matrices that are trained."""
+        return [spec for spec in self.specs if spec.hidden and spec.trained]
 
     def weight(self, path: str, user: str) -> Array:
+        """One of the `weights`. `user` is the public name that needs it, for the error."""
         if not self.weights:
             raise ValueError(f"`{user}` needs the weights: call `update(grads, state, params)`.")
         return self.weights[path]
@@ -65,6 +71,7 @@ def not_hidden(spec: ParamSpec) -> bool:
 
 
 def at(value: Any, count: Array) -> Any:
+    """The value of a number or a schedule at this step."""
     return value(count) if callable(value) else value
 
 
@@ -82,7 +89,7 @@ def is_floating(x: Any) -> bool:
 
 
 def widened(arrays: Arrays, like: Arrays) -> Arrays:
-    """In float32, or in float64 where `like` is."""
+    """The floating-point `arrays` cast to float32, or to float64 where `like` has that."""
     floats = {path: x for path, x in arrays.items() if is_floating(x)}
     return arrays | {path: x.astype(working_dtype(like[path].dtype)) for path, x in floats.items()}
 
@@ -94,7 +101,7 @@ def with_offsets(arrays: Arrays, specs: Sequence[ParamSpec]) -> Arrays:
 
 
 def from_optax(tx: Any) -> FlatTransformation:
-    """For one that needs no weights, and keeps nothing for each parameter."""
+    """Wraps an Optax transformation that needs no params and has no per-parameter state."""
     return FlatTransformation(lambda _: tx.init({}), lambda new, state, _: tx.update(new, state))
 
 
@@ -113,14 +120,15 @@ def with_specs(
 
 
 def _rounded(updates: Arrays, state: Any, model: Model) -> Arrays:
-    """A constraint has rounded its own. The rest are drawn by the decay's count of the steps."""
+    """Rounds the steps of half-precision weights, unless a constraint has done so already."""
     halves = {p: x for p, x in model.halves.items() if not rounding.is_half(updates[p])}
+    # The rounding needs a step count. Every ready optimizer has one in its weight decay's state.
     count: Any = next(own.count for own in state if isinstance(own, optax.ScaleByScheduleState))
     return rounding.rounded(updates, halves, count, rounding.OPTIMIZER)
 
 
 def chain(*rules: FlatTransformation) -> FlatTransformation:
-    """It has the state of `optax.chain`, computes in float32 or more, and fits the params' type."""
+    """Like `optax.chain`. It computes in float32 or float64, and returns the params' dtypes."""
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
         like, states = model.weights or updates, []

@@ -15,19 +15,19 @@ from optax_mup._rules.flat import Model
 from optax_mup._spec import ParamSpec
 
 
-def is_busy(spec: ParamSpec, model: Model, of_norms: bool = False) -> Any:
-    """0 where a slice or piece has a gradient of zeros, in a shape that fits the leaf or its norms.
+def has_gradient(spec: ParamSpec, model: Model, of_norms: bool = False) -> Any:
+    """0 where a slice or piece has a gradient of zeros, else 1, for each entry or each norm.
 
     It multiplies the finished step. A mask on the momentum would take a pass of its own.
     """
-    # The rows of a table go idle one by one, which is for Adam to handle.
+    # An embedding or a head goes idle row by row, and Adam brings such a row to rest.
     if spec.path not in model.gradients or spec.role in ("embedding", "head"):
         return 1
     index, sides = piece_index(spec), spec.in_axes + spec.out_axes
     cut = tuple(axis for axis in sides if index.shape[axis] > 1)
     whole = tuple(axis for axis in sides if axis not in cut)
     gradient = model.gradients[spec.path]
-    # Not `!= 0`, for the reason that `zeros_if` gives. Accelerators take smaller numbers for 0.
+    # `!= 0` would make constant zeros (see `zeros_if`). Accelerators flush less than this to 0.
     least = jnp.finfo(working_dtype(gradient.dtype)).tiny
     found = jnp.any(jnp.abs(gradient) >= least, whole, keepdims=True)
     if cut:

@@ -1,8 +1,15 @@
 """The recipe's clip, which costs next to nothing while the weights are inside their bound.
 
+<<<<<<< HEAD
 No step is longer than a known length. So each hidden matrix keeps a ceiling on its norm, and adds
 that length to it at every step. Only when a ceiling passes its bound are the matrices measured, and
 only those that are really near it are cut. docs/bounds.md gives the argument.
+=======
+No step is longer than a known length. So each hidden matrix keeps a ceiling, an upper bound on its
+norm, and adds that length to it at every step, as in a ledger. Only when a ceiling passes its bound
+are the matrices measured, and only those that are really near it are cut (`_linalg/ceiling.py`).
+A ceiling is void if the weights' hash shows that something else has changed them (`arrival.py`).
+>>>>>>> c4c2717 (Say what a constraint and a matrix rule are, and gather the compiler workarounds)
 """
 
 import functools
@@ -11,6 +18,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from optax_mup import _checks
@@ -21,8 +29,8 @@ from optax_mup._linalg import top
 from optax_mup._linalg.products import working_dtype
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.seldom import repeat_while
-from optax_mup._rules import arrival, norms, packing
-from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules import arrival, packing
+from optax_mup._rules.constraint import Constraint, radius_bound
 from optax_mup._rules.first_step import warn_if_far
 from optax_mup._rules.flat import FlatTransformation, Model, at, none
 from optax_mup._rules.post_clip import NAME, clip_rule
@@ -30,14 +38,13 @@ from optax_mup._rules.shrinking import Shrinking
 from optax_mup._rules.stacking import as_scanned, stacks_of
 from optax_mup._rules.states import LedgerState, SpectralState
 from optax_mup._spec import ParamSpec
-from optax_mup._trees import Arrays, flatten
+from optax_mup._trees import Arrays
 
 # From a leaf, the step count and a bound on its norms, to a bound on the norms of its step.
 LongestStep = Callable[[ParamSpec, Array, Array], Array]
 
 # A cut leaves room for this many of the longest steps, but no more than this share of the bound.
 _ROOM_STEPS, _MOST_ROOM = 4, 0.08
-_SPECTRAL = SpectralState._fields[1:]
 
 
 class _Rounds(NamedTuple):
@@ -51,7 +58,7 @@ class _Rounds(NamedTuple):
 
 
 def _fingerprint(model: Model, path: str, x: Array) -> Array:
-    """One for each parameter."""
+    """The hash of `x`, or one for each of its parameters if it is a stack."""
     return arrival.fingerprint(x, tuple(range(path in model.stacks, x.ndim)))
 
 
@@ -64,14 +71,17 @@ def _has_changed(model: Model, path: str, row: Fields) -> Array:
 def _lower(
     route: Route, weight: Array, update: Array, ceiling: Array, target: Array, unknown: Array
 ) -> Fields:
-    """Weights that are `unknown` are only measured, without their step."""
+    """Measures `weight + update`, and cuts it towards `target`.
+
+    Where the weight is `unknown`, it is measured without the update, and the next round cuts.
+    """
     w, target = jnp.where(unknown, weight, weight + update), jnp.where(unknown, jnp.inf, target)
     removed, ceiling, norm = ceilings.lowered(route, w, ceiling, target, unknown != 0)
     return {"update": update - removed, "ceiling": ceiling, "norm": norm}
 
 
 def _follow_top(weight: Array, update: Array, u: Array, seed: Array, **_: Array) -> Fields:
-    """Only the diagnostics read this. The bound does not rest on it."""
+    """A cheap estimate of the norm, for the diagnostics. The bound does not rest on it."""
     sigma, u, v = top.power_step(weight, weight + update, u, seed)
     return {"norm": sigma, "u": u, "v": v}
 
@@ -80,13 +90,13 @@ _LOWER = MatrixRule(_lower, either_way=True, padding=arrival.PADDING)
 _FOLLOW = MatrixRule(_follow_top, entrywise=True, sided=True)
 
 
-def _matrices(model: Model) -> list[ParamSpec]:
-    """Not those of a half type, whose rounding would use up a ceiling at nearly every step."""
+def _with_ceiling(model: Model) -> list[ParamSpec]:
+    """Not half-precision matrices, whose rounding would call for a measurement at every step."""
     return [s for s in model.specs if s.hidden and s.bounded and s.path not in model.halves]
 
 
 def _rounding(spec: ParamSpec, dtype: Any) -> float:
-    """Rounding moves each entry by a share of itself, and `‖W‖_F ≤ √rank ‖W‖₂`."""
+    """The most that rounding the entries adds to a norm, as a share: `ε‖W‖_F ≤ ε √rank ‖W‖₂`."""
     return float(jnp.finfo(dtype).eps) * math.sqrt(min(sum(spec.in_sizes), sum(spec.out_sizes)))
 
 
@@ -102,41 +112,38 @@ def _unpacked(state: LedgerState, index: packing.Index, model: Model) -> dict[st
 def ledger_clip(
     radius: Radius, default: float, longest_step: LongestStep, ns_dtype: jnp.dtype | None
 ) -> FlatTransformation:
+    """`default` is the radius where `radius` is None."""
     _checks.radius(radius)
 
     def numbers(spec: ParamSpec, row: Fields, count: Array) -> dict[str, Any]:
         return {"bound": radius_bound(at(radius, count), spec, row, False, default)}
 
-    def other_work(model: Model) -> FlatTransformation:
-        """It gives post clip to all that has no ceiling, and follows the norms of the rest."""
-        clip, with_ceiling = clip_rule(Shrinking()), {spec.path for spec in _matrices(model)}
-
-        def rule(spec: ParamSpec) -> MatrixRule:
-            return _FOLLOW if spec.path in with_ceiling else clip(spec)
-
-        def watches(spec: ParamSpec) -> bool:
-            return spec.path not in with_ceiling
-
-        return constraint(NAME, SpectralState, rule, numbers, ns_dtype=ns_dtype, watches=watches)
+    def plain_clip(model: Model) -> Constraint:
+        """Post clip for the leaves with no ceiling. For the others it only estimates the norm."""
+        clip, with_ceiling = clip_rule(Shrinking()), {spec.path for spec in _with_ceiling(model)}
+        return Constraint(
+            NAME,
+            SpectralState,
+            lambda spec: _FOLLOW if spec.path in with_ceiling else clip(spec),
+            numbers,
+            ns_dtype=ns_dtype,
+            watches=lambda spec: spec.path not in with_ceiling,
+        )
 
     def init(model: Model) -> LedgerState:
-        count, scanned = jnp.zeros((), jnp.int32), as_scanned(model, stacks_of(model))
-        specs, index = [s for s in scanned.specs if s.bounded], packing.index_of(model.specs)
-        rows = norms.measure(scanned.weights, specs, none, None, ns_dtype)
-        for spec in specs:
-            row = rows[spec.path]
-            row["bound"] = jnp.broadcast_to(numbers(spec, row, count)["bound"], spec.norm_shape)
-            if spec.hidden:
-                row["ceiling"] = row["norm"]
-                row["fingerprint"] = _fingerprint(scanned, spec.path, scanned.weights[spec.path])
-        arrays = packing.pack(rows, index)
-        state = LedgerState(count, **arrays, shapes=packing.written(index, model.tree))
+        scanned, index = as_scanned(model, stacks_of(model)), packing.index_of(model.specs)
+        rows = plain_clip(scanned).first_rows(scanned)
+        for path in (spec.path for spec in scanned.specs if spec.hidden and spec.bounded):
+            rows[path]["ceiling"] = rows[path]["norm"]
+            rows[path]["fingerprint"] = _fingerprint(scanned, path, scanned.weights[path])
+        arrays, shapes = packing.pack(rows, index), packing.written(index, model.tree)
+        state = LedgerState(jnp.zeros((), jnp.int32), **arrays, shapes=shapes)
         each = packing.unpack(state, ("norm", "bound"))
         warn_if_far(NAME, [spec for spec in model.specs if spec.bounded], each, none, none)
         return state
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, LedgerState]:
-        specs, count, index = _matrices(model), state.count, packing.read(state)
+        specs, count, index = _with_ceiling(model), state.count, packing.read(state)
         weights = {spec.path: model.weight(spec.path, NAME) for spec in specs}
         rows = _unpacked(state, index, model)
         bounds = {spec.path: numbers(spec, rows[spec.path], count)["bound"] for spec in specs}
@@ -144,12 +151,13 @@ def ledger_clip(
         steps = {path: updates[path].astype(weight.dtype) for path, weight in weights.items()}
 
         def raised(spec: ParamSpec, known: Array) -> Array:
+            """The ceiling after this step, from one that is `known` before it."""
             step = longest_step(spec, count, known)
             rounding = _rounding(spec, weights[spec.path].dtype) * (known + step)
             return (known + step + jnp.where(step > 0, rounding, 0)).astype(known.dtype)
 
         def any_above(now: _Rounds) -> Array:
-            # Cuts bring a ceiling below this, even if a schedule gives 0.
+            # With this slack the loop ends, even if a schedule takes the bound to 0.
             limits = {path: jnp.maximum(x * (1 + 1e-5), 1e-20) for path, x in bounds.items()}
             above = (jnp.any(x > limits[path]) for path, x in now.ceilings.items())
             return functools.reduce(jnp.logical_or, above, jnp.bool_(False))
@@ -179,26 +187,23 @@ def ledger_clip(
         for spec in specs:
             path, known = spec.path, rows[spec.path]["ceiling"]
             start.ceilings[path] = jnp.where(changed[path], jnp.inf, raised(spec, known))
-            # The first ceiling is the norm itself. Later ones are within the bound.
+            # Unchanged weights can be above their bound only at step 0, whose ceiling is exact.
             start.arrived[path] = jnp.where(count == 0, known, 0)
         end = repeat_while("measure", any_above, lower_all, start)
 
-        # The constraint's states have a 0 for the vectors of other roles.
-        fields = ({p: row.get(name, 0.0) for p, row in rows.items()} for name in _SPECTRAL)
-        last, rest = SpectralState(count, *fields), other_work(model)
-        updates, inner = rest.update(updates | end.steps, last, model)
-        for name in _SPECTRAL:
-            for path, x in flatten(getattr(inner, name)).arrays.items():
-                rows[path][name] = x
+        updates, new = plain_clip(model).step(updates | end.steps, rows, count, model)
         any_changed = functools.reduce(jnp.logical_or, map(jnp.any, changed.values()), False)
         for spec in specs:
-            path, weight, row = spec.path, weights[spec.path], rows[spec.path]
-            row["norm"] = arrival.told(row["norm"], end.arrived[path], last.bound[path])
-            # A cut is rounded too. After many, so much may be lost that the next step must measure.
+            path, weight, row = spec.path, weights[spec.path], new[spec.path]
+            row["norm"] = arrival.reported_norm(row["norm"], end.arrived[path], rows[path]["bound"])
+            # The ceiling allows for the rounding of one cut. After more than one it may be false,
+            # so a wrong hash is stored, which makes the next step measure.
             rounded = end.ceilings[path] * (1 + _rounding(spec, weight.dtype))
             row["ceiling"] = jnp.where(end.rounds > 0, rounded, end.ceilings[path])
-            spoilt = (end.rounds > 1 + jnp.uint32(any_changed)).astype(jnp.uint32)
-            row["fingerprint"] = _fingerprint(model, path, weight + end.steps[path]) + spoilt
-        return updates, state._replace(count=inner.count, **packing.pack(rows, index))
+            many_cuts = (end.rounds > 1 + jnp.uint32(any_changed)).astype(jnp.uint32)
+            row["fingerprint"] = _fingerprint(model, path, weight + end.steps[path]) + many_cuts
+        return updates, state._replace(
+            count=optax.safe_increment(count), **packing.pack(new, index)
+        )
 
     return FlatTransformation(init, update)

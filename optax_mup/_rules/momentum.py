@@ -14,9 +14,9 @@ from optax_mup._trees import Arrays, flatten
 def average(
     uses_adam: Selector, **transforms: Callable[[Any, Any], optax.GradientTransformation]
 ) -> FlatTransformation:
-    """`transforms` are `adam` and, unless every leaf uses that, `momentum`.
+    """Gives the leaves that `uses_adam` selects to `adam`, and the rest to `momentum`.
 
-    Each is made from the step count, so that it can follow a schedule, and `Model.sound`.
+    Those two `transforms` are functions of the step count, for a schedule, and of `Model.finite`.
     """
 
     def partition(model: Model, count: Any) -> optax.GradientTransformation:
@@ -26,7 +26,7 @@ def average(
         # A masked leaf needs a label too, since it may still be in its Flax box.
         masked = dict.fromkeys(model.tree.masked, "frozen")
         labels = model.tree.mirror(masked | {spec.path: label(spec) for spec in model.specs})
-        made = {name: make(count, model.sound) for name, make in transforms.items()}
+        made = {name: make(count, model.finite) for name, make in transforms.items()}
         # As a function, since Optax would call an Equinox module of labels.
         return optax.partition({**made, "frozen": optax.identity()}, lambda _: labels)
 

@@ -21,10 +21,14 @@ def _spectral(k: int | None, route: Route, weight: Array) -> Fields:
         sigma, u, v = top.measure(route, weight)
         return {"norm": sigma, "u": u, "v": v}
     _, u, v = top_k.measure_several(route, weight, k)
-    return {"norm": top.measure(route, weight).sigma, "u": widen(u, k), "v": widen(v, k)}
+    return {
+        "norm": top.measure(route, weight).sigma,
+        "u": pad_columns(u, k),
+        "v": pad_columns(v, k),
+    }
 
 
-def widen(vectors: Array, k: int) -> Array:
+def pad_columns(vectors: Array, k: int) -> Array:
     """Pads to `k` columns, so that pieces with fewer singular values share one state array."""
     return jnp.pad(vectors, ((0, 0), (0, k - vectors.shape[1])))
 
@@ -57,4 +61,5 @@ def measure(
 
 
 def unit(spec: ParamSpec, rms: bool) -> np.ndarray:
+    """The norm that a radius of 1 stands for."""
     return per_piece(spec, "rms_unit" if rms else "unit")

@@ -16,9 +16,9 @@ import optax
 from jax import Array, lax
 
 from optax_mup._engine import Fields, pieces
-from optax_mup._rules.constraint import no_entry
+from optax_mup._linalg.workarounds import concatenate_unfused
 from optax_mup._rules.flat import Model
-from optax_mup._rules.states import LedgerState, Shapes
+from optax_mup._rules.states import LedgerState, Shapes, no_entry
 from optax_mup._spec import ParamSpec
 from optax_mup._trees import Flat, path_of
 
@@ -37,7 +37,7 @@ def shapes_of(spec: ParamSpec) -> dict[str, tuple[int, ...]]:
 
 
 def _in_order(index: Index) -> Index:
-    """Paths are read backwards, which makes neighbours of the same matrix in every layer."""
+    """Sorted by shapes and then by reversed path, which puts the layers' like matrices together."""
     paths = sorted(index, key=lambda path: (list(index[path].values()), path.split("/")[::-1]))
     return {path: index[path] for path in paths}
 
@@ -47,13 +47,13 @@ def index_of(specs: Sequence[ParamSpec]) -> Index:
 
 
 def written(index: Index, tree: Flat) -> Any:
-    """As dict keys, which every checkpoint format can hold, and which `jit` takes to be static."""
+    """`index` in the form of `LedgerState.shapes`."""
     texts = {path: json.dumps(shapes) for path, shapes in index.items()}
     return tree.mirror({path: Shapes({text: optax.MaskedNode()}) for path, text in texts.items()})
 
 
 def read(state: LedgerState) -> Index:
-    """In the order of the parameters' tree."""
+    """The inverse of `written`, but in the order of the parameters' tree."""
     nodes = jax.tree.leaves_with_path(state.shapes, is_leaf=lambda x: isinstance(x, Shapes))
     return {
         path_of(keys): {name: tuple(shape) for name, shape in json.loads(text).items()}
@@ -63,7 +63,7 @@ def read(state: LedgerState) -> Index:
 
 
 def wanted_by(model: Model, index: Index, user: str) -> Index:
-    """The shapes for the model's specs, once it is sure that `index` was made for them."""
+    """The shapes for the model's specs, stacks included. It raises if `index` does not fit them."""
     wanted = {spec.path: shapes_of(spec) for spec in model.specs if spec.bounded}
     singly = dict(wanted)
     for first, paths in model.stacks.items():
@@ -78,7 +78,10 @@ def wanted_by(model: Model, index: Index, user: str) -> Index:
 def unpack(
     state: LedgerState, names: Sequence[str] = QUANTITIES, wanted: Index | None = None
 ) -> dict[str, Fields]:
-    """Every path, or those `wanted`. One with a further leading axis gets its neighbours too."""
+    """These quantities for every path, or for those `wanted`.
+
+    A stack is wanted under its first path, in a larger shape. Its other members follow that one.
+    """
     index = read(state)
     wanted = index if wanted is None else wanted
     rows, ends = {path: {} for path in wanted}, collections.Counter()
@@ -94,12 +97,6 @@ def unpack(
     return rows
 
 
-@jax.jit
-def _joined(parts: Sequence[Array], last: Array) -> Array:
-    # XLA for a GPU (JAX 0.10) fails to compile this if it fuses in the work that made the parts.
-    return jnp.concatenate(lax.optimization_barrier([*map(jnp.ravel, parts), last]))
-
-
 def pack(rows: Mapping[str, Fields], index: Index) -> dict[str, Array]:
     """The inverse of `unpack`. Each array ends with a 0, since Orbax cannot save an empty one."""
     parts = {name: [] for name in QUANTITIES}
@@ -107,4 +104,4 @@ def pack(rows: Mapping[str, Fields], index: Index) -> dict[str, Array]:
         for name in index[path]:
             parts[name].append(rows[path][name])
     types = dict.fromkeys(QUANTITIES, jnp.float32) | {"fingerprint": jnp.uint32}
-    return {name: _joined(own, jnp.zeros(1, types[name])) for name, own in parts.items()}
+    return {n: concatenate_unfused([*own, jnp.zeros(1, types[n])]) for n, own in parts.items()}

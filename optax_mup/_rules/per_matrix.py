@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,13 +12,18 @@ import optax
 from jax import Array
 
 from optax_mup._engine import Fields, Job, MatrixRule, per_piece, run_jobs, step_lengths
-from optax_mup._linalg import seldom
 from optax_mup._linalg.routes import FLOAT32
+from optax_mup._linalg.workarounds import false_after
 from optax_mup._rules import closures
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees, zero_frozen
-from optax_mup._rules.states import PerMatrixState
+from optax_mup._rules.states import PerMatrixState, no_entry
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 from optax_mup._trees import Arrays, path_of
+
+# Nothing can be assumed of a user's function.
+_users_rule = functools.partial(
+    MatrixRule, sided=True, stateful=True, own_precision=True, unbatched_on_cpu=True
+)
 
 
 def _is_key(x: Any) -> bool:
@@ -31,17 +36,23 @@ def _stored(x: Any) -> Array:
 
 
 def _as_given(x: Array, first: Any) -> Array:
+    """The inverse of `_stored`. `first` is the same leaf of a fresh state."""
     return jax.random.wrap_key_data(x, impl=jax.random.key_impl(first)) if _is_key(first) else x
 
 
-def _placed_like(weight: Array, state: Any) -> Fields:
-    """`jit` drops an argument that no result depends on, and with it the devices of its mesh."""
-    never = seldom.never(weight[0, 0])
-    return {"state": jax.tree.map(lambda x: jnp.where(never, jnp.zeros_like(x), x), state)}
+def _depending_on(weight: Array, state: Any) -> Any:
+    """`state` unchanged, but computed from `weight`, so that it lands on the weight's mesh.
+
+    A first state is often plain zeros. `jit` (JAX 0.10) would then drop the weights as unused, and
+    with them the only argument that names the devices.
+    """
+    never = false_after(weight[0, 0])
+    return jax.tree.map(lambda x: jnp.where(never, jnp.zeros_like(x), x), state)
 
 
 def _init(tx: Transformation, weight: Array, captured: list[Array], **_: Any) -> Fields:
-    return _placed_like(weight, jax.tree.map(_stored, closures.fill(tx, captured).init(weight)))
+    state = jax.tree.map(_stored, closures.fill(tx, captured).init(weight))
+    return {"state": _depending_on(weight, state)}
 
 
 def _update(
@@ -79,8 +90,8 @@ def _shape(x: Any) -> Any:
     return getattr(x, "shape", None)
 
 
-def _apart(extra: dict[str, Any]) -> tuple[list[Any], tuple[Any, ...]]:
-    """The arrays and numbers among the extra arguments, and the rest, which `jit` must hash."""
+def _traced_and_static(extra: dict[str, Any]) -> tuple[list[Any], tuple[Any, ...]]:
+    """Splits the extra arguments for `jit`: arrays and numbers are traced, and the rest static."""
     leaves, structure = jax.tree.flatten(extra)
     traced = [
         x if isinstance(x, Array | np.ndarray | numbers.Number) and type(x) is not bool else None
@@ -90,22 +101,19 @@ def _apart(extra: dict[str, Any]) -> tuple[list[Any], tuple[Any, ...]]:
     return traced, (structure, fixed)
 
 
-def _matrices(model: Model) -> list[ParamSpec]:
-    return [spec for spec in model.specs if spec.hidden and spec.trained]
-
-
 def _is_uneven(spec: ParamSpec) -> bool:
     return len(set(spec.in_sizes)) > 1 or len(set(spec.out_sizes)) > 1
 
 
 def _packed(model: Model, results: dict[str, Fields]) -> PerMatrixState:
-    runs = {spec: results[spec.path]["state"] for spec in _matrices(model)}
+    """The engine gives a tuple of states, one for each run of equal pieces. Most have only one."""
+    runs = {spec: results[spec.path]["state"] for spec in model.matrices}
     states = {spec.path: each if _is_uneven(spec) else each[0] for spec, each in runs.items()}
     return PerMatrixState(model.tree.mirror(states))
 
 
 def _unpacked(model: Model, state: PerMatrixState) -> Iterator[tuple[ParamSpec, tuple[Any, ...]]]:
-    specs = {spec.path: spec for spec in _matrices(model)}
+    specs = {spec.path: spec for spec in model.matrices}
     found = jax.tree.leaves_with_path(
         state.inner_states, lambda keys, _: path_of(keys) in specs, is_leaf_takes_path=True
     )
@@ -116,33 +124,8 @@ def _unpacked(model: Model, state: PerMatrixState) -> Iterator[tuple[ParamSpec, 
             x.shape[: len(spec.stack_shape)] == spec.stack_shape for x in jax.tree.leaves(own)
         )
         if isinstance(own, optax.MaskedNode) or not fits:
-            raise ValueError(
-                f"The state of `per_matrix` has no entry that fits {path!r}. Call `init` on the "
-                "same parameters, with the same layout."
-            )
+            raise no_entry("per_matrix", path)
         yield spec, tuple(own) if _is_uneven(spec) else (own,)
-
-
-def _first_states(rule: MatrixRule, model: Model, **shared: Any) -> PerMatrixState:
-    jobs = [Job(rule, spec, {"weight": model.weights[spec.path]}) for spec in _matrices(model)]
-    return _packed(model, run_jobs(jobs, FLOAT32, **shared))
-
-
-def _run_with_states(
-    job: Callable[[ParamSpec], tuple[MatrixRule, Fields]],
-    updates: Arrays,
-    state: PerMatrixState,
-    model: Model,
-    **shared: Any,
-) -> tuple[Arrays, PerMatrixState]:
-    """`job` gives each hidden matrix's rule, and its fields besides `update` and `state`."""
-    jobs = []
-    for spec, own in _unpacked(model, state):
-        rule, fields = job(spec)
-        jobs.append(Job(rule, spec, {"update": updates[spec.path], "state": own, **fields}))
-    results = run_jobs(jobs, FLOAT32, **shared)
-    steps = {path: found["update"].astype(updates[path].dtype) for path, found in results.items()}
-    return zero_frozen(updates, model) | steps, _packed(model, results)
 
 
 def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -> Transformation:
@@ -177,17 +160,20 @@ def per_matrix(tx: optax.GradientTransformation, *, layout: LayoutLike = None) -
     inner, captured = closures.hoist(Transformation(*fresh))
 
     def init(model: Model) -> PerMatrixState:
-        return _first_states(MatrixRule(_init, (inner,), external=True), model, captured=captured)
+        rule = _users_rule(_init, (inner,))
+        jobs = [Job(rule, spec, {"weight": model.weights[spec.path]}) for spec in model.matrices]
+        return _packed(model, run_jobs(jobs, FLOAT32, captured=captured))
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, PerMatrixState]:
-        extra, static = _apart(model.extra)
-
-        def job(spec: ParamSpec) -> tuple[MatrixRule, Fields]:
-            options = (inner, static, spec.radius, spec.constrained)
-            units = {"unit": per_piece(spec, "unit"), "step_unit": step_lengths(spec)}
-            weight = {"weight": model.weights[spec.path]} if model.weights else {}
-            return MatrixRule(_update, options, external=True), units | weight
-
-        return _run_with_states(job, updates, state, model, extra=extra, captured=captured)
+        (extra, static), jobs = _traced_and_static(model.extra), []
+        for spec, own in _unpacked(model, state):
+            rule = _users_rule(_update, (inner, static, spec.radius, spec.constrained))
+            fields = {"update": updates[spec.path], "state": own}
+            fields |= {"unit": per_piece(spec, "unit"), "step_unit": step_lengths(spec)}
+            fields |= {"weight": model.weights[spec.path]} if model.weights else {}
+            jobs.append(Job(rule, spec, fields))
+        results = run_jobs(jobs, FLOAT32, extra=extra, captured=captured)
+        steps = {path: x["update"].astype(updates[path].dtype) for path, x in results.items()}
+        return zero_frozen(updates, model) | steps, _packed(model, results)
 
     return on_trees(FlatTransformation(init, update), as_layout(layout))

@@ -14,8 +14,8 @@ from optax_mup._linalg import blocks, clip
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules import shrinking
-from optax_mup._rules.arrival import told
-from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.arrival import reported_norm
+from optax_mup._rules.constraint import Constraint, radius_bound
 from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, at, every, on_trees
 from optax_mup._rules.shrinking import Method, Shrinking
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
@@ -43,7 +43,7 @@ def clip_blocks(
     weight: Array, update: Array, bound: Array, last_bound: Array, **_: Array
 ) -> Fields:
     moved = weight + update
-    norm = told(jnp.minimum(blocks.norm(moved), bound), blocks.norm(weight), last_bound)
+    norm = reported_norm(jnp.minimum(blocks.norm(moved), bound), blocks.norm(weight), last_bound)
     return {"update": update - blocks.above(moved, bound), "norm": norm}
 
 
@@ -53,7 +53,7 @@ def _clip_rms(weight: Array, update: Array, bound: Array, last_bound: Array, **_
     update -= clip.excess(norm, bound) * moved
     return {
         "update": update,
-        "norm": told(jnp.minimum(norm, bound), blocks.rms(weight), last_bound),
+        "norm": reported_norm(jnp.minimum(norm, bound), blocks.rms(weight), last_bound),
     }
 
 
@@ -64,8 +64,8 @@ def clip_rule(how: Shrinking) -> Callable[[ParamSpec], MatrixRule]:
 def post_clip(radius: Radius, how: Shrinking, applies: Selector = every) -> FlatTransformation:
     _checks.radius(radius)
 
-    def bound(spec: ParamSpec, state: Fields, count: Array) -> Any:
-        return radius_bound(at(radius, count), spec, state, how.rms)
+    def bound(spec: ParamSpec, row: Fields, count: Array) -> Any:
+        return radius_bound(at(radius, count), spec, row, how.rms)
 
     return clip_at(bound, how, applies)
 
@@ -73,13 +73,17 @@ def post_clip(radius: Radius, how: Shrinking, applies: Selector = every) -> Flat
 def clip_at(
     bound: Callable[[ParamSpec, Fields, Array], Any], how: Shrinking, applies: Selector = every
 ) -> FlatTransformation:
-    """`bound` gives a leaf's absolute bound, from its state and the step count."""
-
-    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
-        return {"bound": bound(spec, state, count)}
-
-    given = (NAME, how.state_type, clip_rule(how), numbers, applies, how.k, how.ns_dtype)
-    return constraint(*given, exact=how.method in ("matmul", "svd"))
+    """`bound` gives a leaf's absolute bound, from its row of the state and the step count."""
+    return Constraint(
+        NAME,
+        how.state_type,
+        clip_rule(how),
+        lambda spec, row, count: {"bound": bound(spec, row, count)},
+        applies=applies,
+        k=how.k,
+        ns_dtype=how.ns_dtype,
+        keeps_bound=how.method in ("matmul", "svd"),
+    ).transformation()
 
 
 def spectral_post_clip(

@@ -14,7 +14,7 @@ from optax_mup._linalg import blocks, clip, products, shrink
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
 from optax_mup._rules import norms, shrinking
-from optax_mup._rules.constraint import constraint, radius_bound
+from optax_mup._rules.constraint import Constraint, radius_bound
 from optax_mup._rules.flat import (
     FlatTransformation,
     Selector,
@@ -29,7 +29,10 @@ from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 
 
 def _decayed(update: Array, found: Fields, bound: Array, least_bound: Array, **_: Array) -> Fields:
-    """From any step on, no norm passes the larger of its value then and `step / λ`."""
+    """The result. Its bound follows the norm down, as far as `least_bound`.
+
+    That holds since, from any step on, no norm passes the larger of its value then and `step / λ`.
+    """
     return found | {
         "update": update,
         "bound": jnp.fmax(least_bound, jnp.fmin(bound, found["norm"])),
@@ -37,9 +40,10 @@ def _decayed(update: Array, found: Fields, bound: Array, least_bound: Array, **_
 
 
 def _cut(sigma: Array, fraction: Array, bound: Array, **rest: Array) -> Array:
-    """The share of the norm to remove, with up to one rounding of any excess over the bound.
+    """The share of the norm to remove, which is `fraction` unless the weights are of a half type.
 
-    A decay only balances the step, so in a half type the roundings of many steps would add up.
+    At the bound a decay only just balances the step, so their rounding errors would add up. There
+    it also removes any excess over the bound, up to the size of one rounding.
     """
     if "precision" not in rest:
         return fraction
@@ -62,7 +66,8 @@ def _decay_matrix(
 
 
 def _decay_blocks(weight: Array, update: Array, **rest: Array) -> Fields:
-    # Rounding parts blocks of equal length, and all would wait for the last to be rounded down.
+    # In a half type, blocks whose lengths differ only by rounding count as equal. Otherwise only
+    # the longest would decay, and the rest would wait until its rounding had gone down.
     norm, tie = blocks.norm(weight), 2 * rest.get("precision", 0.0) / weight.shape[1] ** 0.5
     removed = blocks.top_fraction(weight, _cut(norm, **rest), tie)
     return _decayed(update - removed, {"norm": norm}, **rest)
@@ -96,8 +101,8 @@ def pre_decay(
     known = 1 / DEFAULT_RADIUS if weight_decay is None else weight_decay
     check_decay(learning_rate, 0.0 if isinstance(known, str) else known)
 
-    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
-        dtype = state["norm"].dtype
+    def numbers(spec: ParamSpec, row: Fields, count: Array) -> dict[str, Any]:
+        dtype = row["norm"].dtype
         # The step at learning rate 1, in the norm that is bounded.
         growth = per_piece(spec, "step") / per_piece(spec, "unit") * norms.unit(spec, how.rms)
         growth = jnp.asarray(growth / spec.lr_multiplier, dtype)
@@ -106,14 +111,15 @@ def pre_decay(
             check_decay(learning_rate, fastest / spec.radius)
             decay = jnp.asarray(1 / spec.radius, dtype)
         elif spec.radius == "initial" or isinstance(weight_decay, str):
-            decay = growth / radius_bound("initial", spec, state, how.rms)
+            decay = growth / radius_bound("initial", spec, row, how.rms)
         elif weight_decay is None:
-            first = jnp.maximum(state["norm"], DEFAULT_RADIUS * growth)
-            decay = growth / state.get("bound", first)
+            first = jnp.maximum(row["norm"], DEFAULT_RADIUS * growth)
+            decay = growth / row.get("bound", first)
         else:
             decay = jnp.asarray(at(weight_decay, count), dtype)
-        earlier = state.get("bound", 0)
-        earlier = jnp.where(earlier == 0, state["norm"], earlier)
+        # Step and decay balance at the norm `growth / decay`. With no decay, 0 stands for no bound.
+        earlier = row.get("bound", 0)
+        earlier = jnp.where(earlier == 0, row["norm"], earlier)
         balance = products.divide(growth, decay)
         bound = jnp.where(decay == 0, 0, jnp.maximum(earlier, balance))
         # A fixed decay promises max(‖W₀‖, step / λ) for good. One that may rise lets the bound
@@ -123,11 +129,17 @@ def pre_decay(
         rate *= layer_factors(spec, of_norms=True)
         return {"bound": bound, "least_bound": least, "fraction": jnp.clip(rate * decay, 0, 1)}
 
-    rule = how.rule(_decay_matrix, _decay_blocks, _decay_rms)
-    name, state = "spectral_pre_decay", how.state_type
-    given = (name, state, rule, numbers, applies, how.k, how.ns_dtype, learning_rate)
-    # Its norm is always that of the weights that arrived.
-    return constraint(*given, watches=none)
+    return Constraint(
+        "spectral_pre_decay",
+        how.state_type,
+        how.rule(_decay_matrix, _decay_blocks, _decay_rms),
+        numbers,
+        applies=applies,
+        k=how.k,
+        ns_dtype=how.ns_dtype,
+        rate=learning_rate,
+        watches=none,  # It measures the weights that arrive in any case.
+    ).transformation()
 
 
 def spectral_pre_decay(

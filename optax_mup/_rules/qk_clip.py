@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from optax_mup import _checks
-from optax_mup._engine import spread
+from optax_mup._engine import along, spread
 from optax_mup._linalg.products import working_dtype
 from optax_mup._rules import rounding
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees
@@ -31,16 +31,14 @@ def _fused_query(spec: ParamSpec, listed: Sequence[ParamSpec]) -> np.ndarray:
 
 
 def _head_of_each_output(spec: ParamSpec, heads: int, query: np.ndarray) -> np.ndarray:
-    """In a shape that broadcasts to the leaf's. A fused matrix's keys and values get -1."""
+    """The head of each entry of the leaf. A fused matrix's keys and values get -1."""
     if query.sum() % heads:
         raise ValueError(
             f"`max_logits` has {heads} heads for {spec.path!r}, which do not divide its "
             f"{query.sum()} query features. Reduce the logits over every axis but the heads."
         )
     labels = np.where(query, (np.cumsum(query) - 1) // (query.sum() // heads), -1)
-    labels = labels.reshape([spec.shape[axis] for axis in spec.out_axes])
-    others = [axis for axis in range(len(spec.shape)) if axis not in spec.out_axes]
-    return np.expand_dims(labels.transpose(np.argsort(spec.out_axes)), others)
+    return along(spec.shape, spec.out_axes, labels)
 
 
 def _cut(spec: ParamSpec, largest: Array, cap: ArrayLike, query: np.ndarray) -> Array:
@@ -93,9 +91,9 @@ def qk_clip(
             largest = jnp.asarray(given[path])
             cut = _cut(spec, largest.astype(working_dtype(largest.dtype)), cap, query)
             step = {path: updates[path] - cut * (model.weight(path, "qk_clip") + updates[path])}
-            # It counts no steps, but the logits differ at each.
-            turn = lax.bitcast_convert_type(jnp.max(largest).astype(jnp.float32), jnp.uint32)
-            step = rounding.rounded(step, model.halves, turn, rounding.CONSTRAINT)
+            # The rounding needs a number that differs at each step, which the largest logit does.
+            seed = lax.bitcast_convert_type(jnp.max(largest).astype(jnp.float32), jnp.uint32)
+            step = rounding.rounded(step, model.halves, seed, rounding.CONSTRAINT)
             new[path] = step[path].astype(updates[path].dtype)
         return new, state
 

@@ -23,7 +23,7 @@ _FLOOR = 0.01
 
 
 def _size(spec: ParamSpec, norm: Array) -> Array:
-    """In units. A head may be new, and zeros are, so their norms say nothing of their needs."""
+    """The norm in units. It is at least 1 for a head or for zeros, which may not be pretrained."""
     size = norm / norms.unit(spec, rms=False)
     return jnp.maximum(size, jnp.where((norm == 0) | (spec.role == "head"), 1, _FLOOR))
 
@@ -48,8 +48,8 @@ def scale_by_first_norm() -> FlatTransformation:
     return FlatTransformation(init, update)
 
 
-def room_to_grow(growth: ArrayLike, spec: ParamSpec, state: Fields, _: Array) -> Array:
+def room_to_grow(growth: ArrayLike, spec: ParamSpec, row: Fields, _: Array) -> Array:
     """The bound: `growth` times the first norm, and at least the radius of a new model."""
-    if spec.radius is not None or "bound" in state:
-        return radius_bound("initial", spec, state, rms=False)
-    return jnp.maximum(growth * state["norm"], DEFAULT_RADIUS * norms.unit(spec, rms=False))
+    if spec.radius is not None or "bound" in row:
+        return radius_bound("initial", spec, row, rms=False)
+    return jnp.maximum(growth * row["norm"], DEFAULT_RADIUS * norms.unit(spec, rms=False))

@@ -12,8 +12,8 @@ from optax_mup._engine import SOLVER_PADDING, Fields, MatrixRule
 from optax_mup._linalg import blocks, clip, products, top
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.top import Estimator
-from optax_mup._rules.arrival import told
-from optax_mup._rules.constraint import constraint, is_given, radius_bound
+from optax_mup._rules.arrival import reported_norm
+from optax_mup._rules.constraint import Constraint, is_given, radius_bound
 from optax_mup._rules.flat import FlatTransformation, Selector, Transformation, at, on_trees
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.states import HiddenRmsState, SpectralState
@@ -25,13 +25,17 @@ Norm = Literal["spectral", "rms"]
 _MEASURED_TO = 1e-4
 
 
-def sphere_numbers(radius: Radius, spec: ParamSpec, state: Fields, rms: bool) -> dict[str, Any]:
-    """The `bound`, and the last step's `gap` to it as a share, which a given radius leaves at 0."""
-    bound = radius_bound(radius, spec, state, rms)
-    return {"bound": bound, "gap": 0.0 if is_given(radius, spec) else 1 - state["norm"] / bound}
+def sphere_numbers(radius: Radius, spec: ParamSpec, row: Fields, rms: bool) -> dict[str, Any]:
+    """The `bound`, and the `gap`: how far below it the last step ended, as a share of it.
+
+    A matrix with a gap takes plain steps. A given radius allows none, so it lands there at once.
+    """
+    bound = radius_bound(radius, spec, row, rms)
+    return {"bound": bound, "gap": 0.0 if is_given(radius, spec) else 1 - row["norm"] / bound}
 
 
 def given_a_radius(radius: Radius) -> Selector:
+    """Selects the hidden matrices whose radius the user has named."""
     return lambda spec: spec.hidden and is_given(radius, spec)
 
 
@@ -67,7 +71,7 @@ def retract(
 
 def retract_rms(weight: Array, update: Array, **rest: Array) -> Fields:
     landed = _land(weight, update, blocks.rms(weight + update), **rest)
-    return landed | {"norm": told(landed["norm"], blocks.rms(weight), rest["last_bound"])}
+    return landed | {"norm": reported_norm(landed["norm"], blocks.rms(weight), rest["last_bound"])}
 
 
 def rescale(
@@ -80,15 +84,20 @@ def rescale(
     spectral = MatrixRule(retract, (estimator,), padding=SOLVER_PADDING)
     hidden = MatrixRule(retract_rms, entrywise=True) if rms else spectral
 
-    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
-        return sphere_numbers(at(radius, count), spec, state, rms and spec.hidden)
+    def numbers(spec: ParamSpec, row: Fields, count: Array) -> dict[str, Any]:
+        return sphere_numbers(at(radius, count), spec, row, rms and spec.hidden)
 
     def rule(spec: ParamSpec) -> MatrixRule:
         return hidden if spec.hidden else MatrixRule(clip_blocks)
 
-    state = HiddenRmsState if rms else SpectralState
-    storage, given = _checks.ns_dtype(ns_dtype), given_a_radius(radius)
-    return constraint("renormalize", state, rule, numbers, ns_dtype=storage, scales_up=given)
+    return Constraint(
+        "renormalize",
+        HiddenRmsState if rms else SpectralState,
+        rule,
+        numbers,
+        ns_dtype=_checks.ns_dtype(ns_dtype),
+        scales_up=given_a_radius(radius),
+    ).transformation()
 
 
 def renormalize(

@@ -17,10 +17,10 @@ from jax import Array, lax
 
 from optax_mup._trees import Arrays
 
-# Each entry's draw goes round the interval [0, 1) by an irrational stride, here times 2³². Such
-# draws are spread more evenly than independent ones, so under a steady step the errors cancel
-# where they would otherwise add up. A constraint may round an optimizer's result again, so the two
-# have strides that never fall into step: the golden ratio's, and that of √2.
+# At each step an entry's draw advances by an irrational stride, modulo 1. Such draws cover [0, 1)
+# more evenly than independent ones, so under a steady step the rounding errors cancel. A constraint
+# may round an optimizer's result again, so the two need unrelated strides. These are the fractional
+# parts of the golden ratio and of √2, times 2³².
 OPTIMIZER, CONSTRAINT = 0x9E3779B9, 0x6A09E667
 
 
@@ -34,28 +34,29 @@ def places(shape: tuple[int, ...], axis: int) -> Array:
     return jnp.arange(shape[axis], dtype=jnp.uint32).reshape(kept)
 
 
-def _draws(shape: tuple[int, ...], salt: Array, turn: Array) -> Array:
+def _draws(shape: tuple[int, ...], salt: Array, advance: Array) -> Array:
+    """Numbers in [0, 1): a hash of `salt` and of each entry's place, plus `advance`."""
     bits = salt
     for axis in range(len(shape)):
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B) + places(shape, axis)
     for factor in (0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> 16)) * jnp.uint32(factor)
-    return ((bits + turn) >> 8).astype(jnp.float32) / 2**24
+    return ((bits + advance) >> 8).astype(jnp.float32) / 2**24
 
 
 @jax.jit
-def _onto_grid(weight: Array, update: Array, salt: Array, turn: Array) -> Array:
+def _onto_grid(weight: Array, update: Array, salt: Array, advance: Array) -> Array:
     update, kind = update.astype(jnp.float32), jnp.finfo(weight.dtype)
     start, step = lax.stop_gradient((weight.astype(jnp.float32), update))
     target = start + step
     # With the exponent's bits alone, a number is the power of two at or below its magnitude.
     exponent = lax.bitcast_convert_type(target, jnp.uint32) & jnp.uint32(0x7F800000)
     power = lax.bitcast_convert_type(exponent, jnp.float32)
-    # Accelerators take numbers below float32's normal range for 0.
+    # Accelerators flush numbers below float32's normal range to 0.
     least = max(float(kind.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
     spacing = jnp.maximum(power * float(kind.eps), least)
     below = jnp.floor(target / spacing)
-    goes_up = _draws(weight.shape, salt, turn) < target / spacing - below
+    goes_up = _draws(weight.shape, salt, advance) < target / spacing - below
     # The last term is 0, and gives the result the derivative of the update.
     return (jnp.where(goes_up, below + 1, below) * spacing - start + (update - step)).astype(
         weight.dtype
@@ -66,7 +67,7 @@ def rounded(updates: Arrays, halves: Mapping[str, Any], count: Array, stride: in
     """The updates that take the weights in `halves` exactly onto numbers of their type."""
     if not halves:
         return updates
-    onto_grid = functools.partial(_onto_grid, turn=count.astype(jnp.uint32) * jnp.uint32(stride))
+    onto_grid = functools.partial(_onto_grid, advance=count.astype(jnp.uint32) * jnp.uint32(stride))
     return updates | {
         path: onto_grid(weight, updates[path], jnp.uint32(zlib.crc32(path.encode(), stride)))
         for path, weight in halves.items()

@@ -43,6 +43,7 @@ class Shrinking(NamedTuple):
         blocks: Callable[..., Fields],
         rms: Callable[..., Fields],
     ) -> Callable[[ParamSpec], MatrixRule]:
+        """Chooses among a constraint's three functions, by the method and a leaf's role."""
         if self.rms:
             return lambda _: MatrixRule(rms, entrywise=True)
         hidden = MatrixRule(matrix, (self,))
@@ -55,12 +56,13 @@ class Shrinking(NamedTuple):
         return v if self.k is None else v[:, : len(v)]
 
     def found(self, top: Top) -> Fields:
+        """The singular triplets as fields of the state."""
         if self.k is None:
             return {"norm": top.sigma, "u": top.u, "v": top.v}
         return {
             "norm": top.sigma[0],
-            "u": norms.widen(top.u, self.k),
-            "v": norms.widen(top.v, self.k),
+            "u": norms.pad_columns(top.u, self.k),
+            "v": norms.pad_columns(top.v, self.k),
         }
 
 

@@ -9,19 +9,20 @@ from jax.typing import DTypeLike
 
 from optax_mup import _checks
 from optax_mup._checks import Radius
-from optax_mup._engine import SOLVER_PADDING, Fields, Job, MatrixRule, step_lengths
+from optax_mup._engine import SOLVER_PADDING, Fields, MatrixRule, run_jobs, step_lengths
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS
 from optax_mup._linalg.routes import Route
 from optax_mup._linalg.tangent import Solver, tangent_direction
 from optax_mup._linalg.top import Estimator
-from optax_mup._rules.constraint import constraint
-from optax_mup._rules.flat import FlatTransformation, Transformation, at, every, on_trees
+from optax_mup._rules.constraint import Constraint
+from optax_mup._rules.flat import FlatTransformation, Model, Transformation, at, on_trees
 from optax_mup._rules.post_clip import clip_blocks
 from optax_mup._rules.renormalize import given_a_radius, is_growing, retract, sphere_numbers
 from optax_mup._rules.states import SphereState
 from optax_mup._rules.steepest import steepest_job
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
+from optax_mup._trees import Arrays
 
 
 def _step_matrix(
@@ -37,8 +38,8 @@ def _step_matrix(
     multiplier: Array,
     **rest: Array,
 ) -> Fields:
-    # The input is −M, already downhill. Solving with −Θ too gives the paper's multiplier and h.
-    # Inside the sphere there is no normal, since a tangent step would never get there.
+    # The update is minus the momentum, so `u` is negated too, to give λ and `h` the paper's signs.
+    # A matrix inside the sphere must be free to grow, so its step is not held tangent.
     normal = jnp.where(is_growing(**rest), 0, -u)
     tangent = tangent_direction(route, update, normal, v, multiplier, solver, ns_steps)
     landed = retract(estimator, route, weight, length * tangent.direction, v=v, **rest)
@@ -58,7 +59,10 @@ def sphere(
     ns_dtype: DTypeLike | None,
     others_stepped: bool,
 ) -> FlatTransformation:
-    """With `others_stepped`, updates off the sphere are finished steps that need at most a clip."""
+    """The constraint. The updates of constrained hidden matrices give it only a direction.
+
+    So do all others, unless `others_stepped` says that they are steps which need at most a clip.
+    """
     _checks.rate("learning_rate", learning_rate)
     _checks.radius(radius)
     _checks.choice("solver", solver, get_args(Solver))
@@ -69,30 +73,29 @@ def sphere(
     )
     others = MatrixRule(clip_blocks if others_stepped else _step_blocks)
 
-    def numbers(spec: ParamSpec, state: Fields, count: Array) -> dict[str, Any]:
-        length = at(learning_rate, count) * step_lengths(spec).astype(state["norm"].dtype)
-        return sphere_numbers(at(radius, count), spec, state, rms=False) | {"length": length}
+    def numbers(spec: ParamSpec, row: Fields, count: Array) -> dict[str, Any]:
+        length = at(learning_rate, count) * step_lengths(spec).astype(row["norm"].dtype)
+        return sphere_numbers(at(radius, count), spec, row, rms=False) | {"length": length}
 
-    def rule(spec: ParamSpec) -> MatrixRule:
-        return hidden if spec.hidden else others
-
-    def free(spec: ParamSpec, update: Array, count: Array) -> Job:
-        return steepest_job(spec, update, at(learning_rate, count), steps)
-
-    name, storage = "spectral_sphere_retract", _checks.ns_dtype(ns_dtype)
-    unbound = None if others_stepped else free
-    return constraint(
-        name,
+    storage = _checks.ns_dtype(ns_dtype)
+    constraint = Constraint(
+        "spectral_sphere_retract",
         SphereState,
-        rule,
+        lambda spec: hidden if spec.hidden else others,
         numbers,
-        every,
-        None,
-        storage,
-        learning_rate,
-        unbound,
+        ns_dtype=storage,
+        rate=learning_rate,
         scales_up=given_a_radius(radius),
-    )
+    ).transformation()
+
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
+        """Gives the unconstrained leaves their steps too, since the constraint passes them by."""
+        rate = at(learning_rate, state.count)
+        free = (spec for spec in model.specs if spec.trained and not spec.constrained)
+        found = run_jobs([steepest_job(s, updates[s.path], rate, steps) for s in free], storage)
+        return constraint.update(updates | {p: x["update"] for p, x in found.items()}, state, model)
+
+    return constraint if others_stepped else FlatTransformation(constraint.init, update)
 
 
 def spectral_sphere_retract(

@@ -1,7 +1,7 @@
 """Lets the recipe treat many small, alike parameters as one scanned parameter.
 
 Each would otherwise cost some twenty kernels, which take longer to compile and to launch than to
-run. The state keeps its form, so the limits here can change without harm to a checkpoint.
+run. They are stacked within each update and stored apart, so no checkpoint depends on the limits.
 """
 
 import dataclasses
@@ -17,7 +17,8 @@ import optax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from optax_mup._engine import kept_in_place, unstack
+from optax_mup._engine import kept_in_place
+from optax_mup._linalg.workarounds import unstack_with_one_kernel
 from optax_mup._rules import packing
 from optax_mup._rules.constraint import LABEL
 from optax_mup._rules.flat import FlatTransformation, Model
@@ -40,7 +41,7 @@ _MIRRORS = {
 
 
 def stacks_of(model: Model) -> Stacks:
-    """Only neighbours in the clip's packed arrays are stacked, so that a stack is one slice."""
+    """The paths to stack. Only neighbours in `packing.py` qualify, so that a stack is one slice."""
     specs, stacks = {spec.path: spec for spec in model.specs}, {}
 
     def kind(path: str) -> Hashable:
@@ -68,12 +69,12 @@ def _stacked(arrays: Arrays, stacks: Stacks) -> Arrays:
 def _unstacked(arrays: Arrays, stacks: Stacks) -> Arrays:
     arrays = dict(arrays)
     for first in filter(arrays.__contains__, stacks):
-        arrays |= zip(stacks[first], unstack(arrays[first]), strict=True)
+        arrays |= zip(stacks[first], unstack_with_one_kernel(arrays[first]), strict=True)
     return arrays
 
 
 def as_scanned(model: Model, stacks: Stacks) -> Model:
-    """Its `tree` is left as it was."""
+    """The model with each stack as one scanned parameter. Its `tree` is left as it was."""
 
     def scanned(spec: ParamSpec) -> ParamSpec:
         if spec.path not in stacks:
@@ -89,6 +90,8 @@ def as_scanned(model: Model, stacks: Stacks) -> Model:
 
 
 def _map_mirrors(function: Callable[..., Any], *states: Any) -> Any:
+    """Applies `function` to each of the `_MIRRORS` fields of a chain's states."""
+
     def mapped(node: Any, *others: Any) -> Any:
         each = {
             name: function(*(getattr(own, name) for own in (node, *others)))
@@ -100,6 +103,8 @@ def _map_mirrors(function: Callable[..., Any], *states: Any) -> Any:
 
 
 def with_stacks(rule: FlatTransformation) -> FlatTransformation:
+    """`rule`, with the updates, weights and state stacked before it and unstacked after."""
+
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
         if not (stacks := stacks_of(model)):
             return rule.update(updates, state, model)

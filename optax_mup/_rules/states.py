@@ -15,7 +15,7 @@ from optax_mup._spec import ParamSpec
 
 
 class SpectralState(NamedTuple):
-    """Of the clip, the decay and renormalising, in each role's own norm."""
+    """The state of post clip, pre decay and `renormalize`, in each role's own norm."""
 
     count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     bound: Any
@@ -25,7 +25,7 @@ class SpectralState(NamedTuple):
 
 
 class SphereState(NamedTuple):
-    """Of the sphere. `multiplier` is λ for the momentum at Frobenius norm 1; `residual` is h."""
+    """The sphere's state. `multiplier` and `residual` are the λ and `h` of `_linalg/tangent.py`."""
 
     count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     bound: Any
@@ -37,7 +37,7 @@ class SphereState(NamedTuple):
 
 
 class RmsState(NamedTuple):
-    """Of the clip and the decay in the RMS norm."""
+    """The state of post clip and pre decay in the RMS norm."""
 
     count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     bound: Any
@@ -45,13 +45,13 @@ class RmsState(NamedTuple):
 
 
 class HiddenRmsState(RmsState):
-    """Of renormalising in the RMS norm, which leaves the other roles in their own."""
+    """The state of `renormalize` in the RMS norm, in which it measures only hidden matrices."""
 
     __slots__ = ()
 
 
 class PerMatrixState(NamedTuple):
-    """Of `per_matrix`. It mirrors the parameters, with the inner state in place of each matrix.
+    """The state of `per_matrix`: the params' tree, with the inner state in place of each matrix.
 
     Those states' arrays begin with the leaf's stack axes, and then any axis of pieces. Pieces of
     several sizes have a tuple of such states, one for each run of equal neighbours.
@@ -61,7 +61,7 @@ class PerMatrixState(NamedTuple):
 
 
 class WhiteningState(NamedTuple):
-    """Of `scale_by_whitened_msign`. Each whitener has its parameter's axes, and its Flax box."""
+    """The state of `scale_by_whitened_msign`. A whitener has its parameter's axes and Flax box."""
 
     count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     whitener: Any
@@ -72,18 +72,19 @@ class _AsJson(NamedTuple):
 
 
 class Shapes(_AsJson, optax.MaskedNode):  # pyright: ignore[reportGeneralTypeIssues]
-    """Those of one parameter's arrays in a `LedgerState`, as the only key of a dict.
+    """The shapes of one parameter's parts of a `LedgerState`, as JSON in the only key of a dict.
 
-    It holds no array, so whoever maps over a state can pass it by as any other `MaskedNode`.
+    Every checkpoint format can hold a key, and `jit` takes it to be static. The class is also a
+    `MaskedNode`, so that code which maps over a state skips it.
     """
 
     __slots__ = ()
 
 
 class LedgerState(NamedTuple):
-    """Of the recipe's clip. No hidden matrix with this `fingerprint` is above its `ceiling`.
+    """The state of the recipe's clip. Each array is for all parameters, as `packing.py` lays out.
 
-    Each array holds its quantity for all parameters. Only `shapes` mirrors them.
+    `ceiling` is an upper bound on a hidden matrix's norm, valid while its hash is `fingerprint`.
     """
 
     count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -97,19 +98,27 @@ class LedgerState(NamedTuple):
 
 
 class GuardState(NamedTuple):
-    """Of the recipe. It counts the gradients that were not finite."""
+    """The recipe's count of the gradients that were not finite."""
 
     skipped: Array
 
 
 class RelativeState(NamedTuple):
-    """Of `fine_tune`. `size` is what multiplies each step: the first norm in units, or a floor."""
+    """The factor by which `fine_tune` multiplies each step: the first norm in units, or a floor."""
 
     size: Any
 
 
+# The state of any constraint.
 State = SpectralState | SphereState | RmsState | LedgerState
 
 
 def in_rms(state_type: type[State], spec: ParamSpec) -> bool:
     return state_type is RmsState or (state_type is HiddenRmsState and spec.hidden)
+
+
+def no_entry(name: str, path: str) -> ValueError:
+    return ValueError(
+        f"The state of `{name}` has no entry that fits {path!r}. Call `init` on the same "
+        "parameters, with the same layout."
+    )

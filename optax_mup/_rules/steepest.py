@@ -2,21 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
 from optax_mup import _checks
-from optax_mup._engine import (
-    Fields,
-    Job,
-    MatrixRule,
-    adam_factors,
-    layer_factors,
-    piece_index,
-    run_jobs,
-)
+from optax_mup._engine import Fields, Job, MatrixRule, adam_factors, run_jobs, step_factors
 from optax_mup._linalg import blocks
 from optax_mup._linalg.msign import DEFAULT_STEPS, msign
 from optax_mup._linalg.routes import Route
@@ -30,7 +21,7 @@ from optax_mup._rules.flat import (
     on_trees,
     zero_frozen,
 )
-from optax_mup._rules.idle import is_busy
+from optax_mup._rules.idle import has_gradient
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 from optax_mup._trees import Arrays
 
@@ -41,11 +32,6 @@ def _sign_matrix(ns_steps: int, route: Route, update: Array, **_: Array) -> Fiel
 
 def _sign_blocks(update: Array, **_: Array) -> Fields:
     return {"update": blocks.sign(update)}
-
-
-def step_factors(spec: ParamSpec) -> np.ndarray:
-    """The norm of a step at learning rate 1, in a shape that broadcasts to the leaf's."""
-    return np.array([piece.step for piece in spec.pieces])[piece_index(spec)] * layer_factors(spec)
 
 
 def steepest_job(spec: ParamSpec, direction: Array, rate: Any, ns_steps: int) -> Job:
@@ -67,7 +53,7 @@ def scale_to_units(
             if spec.trained and adam(spec):
                 new[spec.path] = new[spec.path] * adam_factors(spec)
             elif spec.trained and steepest(spec):
-                jobs.append(steepest_job(spec, new[spec.path], is_busy(spec, model), steps))
+                jobs.append(steepest_job(spec, new[spec.path], has_gradient(spec, model), steps))
         signs = run_jobs(jobs, storage)
         return new | {p: sign["update"].astype(new[p].dtype) for p, sign in signs.items()}, state
 

@@ -22,7 +22,7 @@ def decay_factors(spec: ParamSpec, of_norms: bool = False) -> Any:
 def add_weight_decay(
     weight_decay: optax.ScalarOrSchedule, mask: Any, applies: Selector, alone: bool
 ) -> FlatTransformation:
-    """Adds `λW`. If decay is `alone` in bounding the weights, a rule's radius is 1 / λ."""
+    """Adds `λW`. If it is `alone`, with no constraint after it, a rule's radius is 1 / λ."""
     off = _checks.rate("weight_decay", weight_decay) == 0
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:

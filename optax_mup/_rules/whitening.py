@@ -22,25 +22,24 @@ from optax_mup._engine import (
     Fields,
     Job,
     MatrixRule,
+    along,
     kept_in_place,
     piece_index,
     run_jobs,
+    step_factors,
     step_lengths,
 )
 from optax_mup._linalg.routes import Route
-from optax_mup._linalg.seldom import never
 from optax_mup._linalg.whiten import LONGEST_STEP, block_side, whitened_sign
-from optax_mup._rules.constraint import no_entry
+from optax_mup._linalg.workarounds import false_after
 from optax_mup._rules.flat import FlatTransformation, Model, Transformation, on_trees, zero_frozen
-from optax_mup._rules.idle import is_busy
-from optax_mup._rules.states import WhiteningState
-from optax_mup._rules.steepest import step_factors
+from optax_mup._rules.idle import has_gradient
+from optax_mup._rules.states import WhiteningState, no_entry
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 from optax_mup._spec.param import piece_labels
 from optax_mup._trees import Arrays, flatten
 
 _NS_STEPS = 3
-# The whitener is nudged at one step in this many.
 _REFRESH_PERIOD = 4
 # A halved axis stays a multiple of this, so that any mesh that shards the parameter still fits.
 _LEAST_HALF = 512
@@ -51,7 +50,10 @@ _WATCHED: ContextVar[dict[str, ParamSpec]] = ContextVar("specs")
 
 @contextlib.contextmanager
 def watching_specs() -> Iterator[dict[str, ParamSpec]]:
-    """Collects the specs that `init` lays its whiteners out by, which no state shows."""
+    """Collects the spec of each matrix that `init` makes a whitener for, while it is open.
+
+    `upgrade_state` needs them to lay out saved whiteners, and an Optax chain hides its layout.
+    """
     specs: dict[str, ParamSpec] = {}
     token = _WATCHED.set(specs)
     try:
@@ -66,11 +68,11 @@ def longest_step(spec: ParamSpec) -> np.ndarray:
 
 
 def _shape(spec: ParamSpec) -> tuple[int, ...]:
-    """The parameter's, with only as many columns as the whitener's blocks need."""
+    """The whitener's shape: the parameter's, but with the columns that its blocks need."""
     shape = list(spec.shape)
     if len(spec.pieces) == len(spec.out_axes) == 1:
         (axis,), (inputs,) = spec.out_axes, spec.in_sizes
-        # Blocks would part the places of a convolution's window, whose inputs are much alike.
+        # A convolution gets a single block, since inputs across its window are much alike.
         if len(spec.in_axes) > 1 and inputs <= min(_LONGEST_ASPECT * shape[axis], _MOST_INPUTS):
             shape[axis] *= math.ceil(inputs / shape[axis])
         while (
@@ -89,7 +91,7 @@ def _in_each_piece(sizes: tuple[int, ...], interleave: int) -> np.ndarray:
 
 
 def _resized(x: Array, axis: int, length: int) -> Array:
-    """Some of `x`'s entries, in an array that is sharded as `x` is."""
+    """`x` cut or repeated to this length, which keeps its sharding."""
     if length < x.shape[axis]:
         return lax.slice_in_dim(x, 0, length, axis=axis)
     return jnp.concatenate([x] * (length // x.shape[axis]), axis)
@@ -97,23 +99,19 @@ def _resized(x: Array, axis: int, length: int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _identity(spec: ParamSpec, weight: Array) -> Array:
-    """The first whitener. It is made from the weight, so that it is sharded alike."""
+    """The first whitener. It depends on the weight only so that XLA shards the two alike."""
     shape, like = _shape(spec), weight
     columns = spec.out_sizes
     if shape != spec.shape:
         (axis,) = spec.out_axes
         columns = (shape[axis],)
         like = _resized(like, axis, shape[axis])
-
-    def along(axes: tuple[int, ...], numbers: np.ndarray) -> np.ndarray:
-        numbers = numbers.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
-        return np.expand_dims(numbers, [axis for axis in range(len(shape)) if axis not in axes])
-
     sides = np.array([block_side(*pair) for pair in itertools.product(spec.in_sizes, columns)])
-    row = along(spec.in_axes, _in_each_piece(spec.in_sizes, 1))
-    column = along(spec.out_axes, _in_each_piece(columns, spec.interleave))
+    row = along(shape, spec.in_axes, _in_each_piece(spec.in_sizes, 1))
+    column = along(shape, spec.out_axes, _in_each_piece(columns, spec.interleave))
     ones = jnp.remainder(row, sides.astype(np.int32)[piece_index(spec)]) == column
-    return (ones | never(like)).astype(jnp.float64 if weight.dtype == jnp.float64 else jnp.float16)
+    dtype = jnp.float64 if weight.dtype == jnp.float64 else jnp.float16
+    return (ones | false_after(like)).astype(dtype)
 
 
 def _step(ns_steps: int, route: Route, update: Array, whitener: Array, refresh: Array) -> Fields:
@@ -125,15 +123,12 @@ def whiten(ns_steps: int | None, ns_dtype: DTypeLike | None) -> FlatTransformati
     steps, storage = _checks.count("ns_steps", ns_steps, _NS_STEPS), _checks.ns_dtype(ns_dtype)
     rule = MatrixRule(_step, (steps,), scale_free=True, sided=True)
 
-    def matrices(model: Model) -> list[ParamSpec]:
-        return [spec for spec in model.specs if spec.hidden and spec.trained]
-
     def init(model: Model) -> WhiteningState:
-        _WATCHED.get({}).update({spec.path: spec for spec in matrices(model)})
+        _WATCHED.get({}).update({spec.path: spec for spec in model.matrices})
         # Without their paths, leaves of one kind share one compiled program.
         first = {
             spec.path: _identity(dataclasses.replace(spec, path=""), model.weights[spec.path])
-            for spec in matrices(model)
+            for spec in model.matrices
         }
         return WhiteningState(jnp.zeros((), jnp.int32), model.tree.mirror(first, boxed=True))
 
@@ -144,13 +139,13 @@ def whiten(ns_steps: int | None, ns_dtype: DTypeLike | None) -> FlatTransformati
                 "`state = mup.upgrade_state(state, tx, params)` first."
             )
         stored, jobs = flatten(state.whitener), []
-        for spec in matrices(model):
+        for spec in model.matrices:
             whitener = stored.arrays.get(spec.path)
             if whitener is None or whitener.shape != _shape(spec):
                 raise no_entry("scale_by_whitened_msign", spec.path)
             fields = {"update": updates[spec.path], WHITENER: whitener}
-            jobs.append(Job(rule, spec, fields, is_busy(spec, model) * step_factors(spec)))
-        refresh = (state.count % _REFRESH_PERIOD == 0) & model.sound
+            jobs.append(Job(rule, spec, fields, has_gradient(spec, model) * step_factors(spec)))
+        refresh = (state.count % _REFRESH_PERIOD == 0) & model.finite
         found = run_jobs(jobs, storage, refresh=refresh)
         new = {path: own["update"].astype(updates[path].dtype) for path, own in found.items()}
         whiteners = {path: own[WHITENER] for path, own in found.items()}

@@ -11,6 +11,7 @@ from tests import references as ref
 SHAPES = [(96, 96), (48, 192), (320, 160)]
 
 
+@pytest.mark.slow_except("float16")
 def test_norm_and_descent(ns_dtype, real):
     for shape in SHAPES:
         gaussian = ref.gaussian(2, *shape)
@@ -108,7 +109,7 @@ def test_a_half_type_is_really_stored_and_survives_any_scale(half):
     assert max(ref.distance(sign, ref.msign(x)) for sign in signs) < 0.02
 
 
-@pytest.mark.slow_except("tpu")
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", emulation.PLATFORMS)
 def test_full_width_storage_under_an_accelerators_rounding(platform):
     x = ref.family((48, 192))

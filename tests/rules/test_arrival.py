@@ -68,13 +68,13 @@ def test_a_chain_that_breaks_the_bound_shows_by_how_much(name, ns_dtype):
 @pytest.mark.parametrize("name", ["clip", "sso"])
 def test_a_chain_that_keeps_the_bound_is_measured_only_at_first(name, ns_dtype, monkeypatch):
     """That would cost as much as the step."""
-    real, doubts = arrival._is_other, []
+    real, doubts = arrival._has_changed, []
 
     def watched(*given):
         jax.debug.callback(doubts.append, doubt := real(*given))
         return doubt
 
-    monkeypatch.setattr(arrival, "_is_other", watched)
+    monkeypatch.setattr(arrival, "_has_changed", watched)
     _, reported = ratios(BOUNDED[name](ns_dtype=ns_dtype))
     assert 0.999 < reported.max() <= 1.005
     assert doubts == [True] + [False] * 79

@@ -84,7 +84,7 @@ def test_the_warm_vector_recovers_from_a_zero_weight(name):
     assert ref.f64(found.u) @ weight @ ref.f64(found.v) >= 0.9 * ref.norm(weight)
 
 
-@pytest.mark.slow_except("subspace")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["clip", "top_k", "decay", "subspace", "bisection", *HALVES[-2:]])
 def test_tiny_and_empty_shapes(name):
     shapes = {"row": (1, 5), "column": (5, 1), "pair": (2, 2), "thin": (3, 40), "none": (0, 4)}

@@ -13,14 +13,14 @@ from tests import references as ref
 from tests.helpers import stepper
 
 
-@pytest.mark.slow_except("float16-signs")
+@pytest.mark.slow
 @pytest.mark.parametrize("check", accuracy.CHECKS)
 def test_the_checks_for_a_card_pass(check, ns_dtype):
     for result in check(ns_dtype):
         assert result.passed, result
 
 
-@pytest.mark.slow_except("None-shape0", "bfloat16-shape1")
+@pytest.mark.slow_except("bfloat16-shape1")
 @pytest.mark.parametrize("shape", [(96, 48), (32, 80)])
 def test_a_measured_ceiling_is_true_and_tight_before_and_after_a_cut(shape, ns_dtype):
     levels = np.random.default_rng(0).uniform(0, 1, (40, 4))

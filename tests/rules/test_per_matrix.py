@@ -64,7 +64,7 @@ def test_other_roles_pass_and_have_no_state():
 
 
 def test_the_states_format():
-    """Checkpoints hold it, so it must never change."""
+    """Checkpoints hold it, so a change needs a step in `upgrade_state`."""
 
     def shapes(*leading, out=10):
         return {"left": (*leading, 6, 6), "columns": (*leading, out), "count": leading}

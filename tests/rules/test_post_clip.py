@@ -10,7 +10,7 @@ from tests.helpers import step_each, step_once, stepper, update_once
 SHAPE = (64, 64)
 
 
-@pytest.mark.slow_except("None")
+@pytest.mark.slow
 def test_bound_holds_under_a_constant_outward_step(ns_dtype):
     part = mup.spectral_post_clip(
         1.0, ns_dtype=ns_dtype, layout={"*": mup.Rule(in_axes=1, out_axes=2)}

@@ -32,7 +32,7 @@ def test_one_decay_lowers_the_top_as_asked_and_spares_the_rest(ns_dtype, real):
         assert lost[spared].max() <= 0.1, rate
 
 
-@pytest.mark.slow_except("bfloat16")
+@pytest.mark.slow
 def test_bound_holds_under_a_constant_outward_step(ns_dtype):
     outward = np.stack([ref.with_spectrum((32, 32), s) for s in ref.spectra(32).values()][:4])
 

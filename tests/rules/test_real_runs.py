@@ -73,6 +73,7 @@ def test_top_1_does_not_keep_the_bound(task):
     assert max(hidden(worst_ratios(task, part))) > 1.1
 
 
+@pytest.mark.slow
 def test_all_four_rules_in_one_chain(task):
     worst = worst_ratios(
         task,
