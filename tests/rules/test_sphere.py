@@ -152,6 +152,15 @@ def test_other_roles_take_their_own_step_and_are_never_scaled_up():
     np.testing.assert_allclose(new["bias"], [0.12, 0, 0, -0.16], rtol=1e-6)
 
 
+def test_unconstrained_leaves_take_their_steepest_step_and_no_more():
+    params = {"w": 9 * np.eye(4, dtype="f"), "scale": np.float32([9, 9])}
+    updates = {"w": np.diag(np.float32([3, 2, 1, -1])), "scale": np.float32([7, -1e-3])}
+    part = mup.spectral_sphere_retract(0.1, 2.0, layout={"*": {"constrained": False}})
+    new, _ = step_once(part, params, updates)
+    for path, x in new.items():
+        np.testing.assert_allclose(x - params[path], 0.1 * np.sign(updates[path]), atol=1e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
