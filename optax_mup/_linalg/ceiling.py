@@ -1,12 +1,8 @@
 """A ceiling, or upper bound, on a spectral norm, and a cut that lowers it by a known amount.
 
-<<<<<<< HEAD
-docs/bounds.md gives the argument.
-=======
 Neither searches for singular vectors. `‖(WᵀW)³²‖_F^(1/64)` is at least `‖W‖₂`. Given a ceiling `b`,
 the cut takes each σ to `σ − εσ(σ/b)⁸`. For small ε that keeps them in order, so that `(1 − ε) b` is
 a ceiling afterwards.
->>>>>>> c4c2717 (Say what a constraint and a matrix rule are, and gather the compiler workarounds)
 """
 
 import functools

@@ -1,15 +1,10 @@
 """The recipe's clip, which costs next to nothing while the weights are inside their bound.
 
-<<<<<<< HEAD
-No step is longer than a known length. So each hidden matrix keeps a ceiling on its norm, and adds
-that length to it at every step. Only when a ceiling passes its bound are the matrices measured, and
-only those that are really near it are cut. docs/bounds.md gives the argument.
-=======
 No step is longer than a known length. So each hidden matrix keeps a ceiling, an upper bound on its
 norm, and adds that length to it at every step, as in a ledger. Only when a ceiling passes its bound
 are the matrices measured, and only those that are really near it are cut (`_linalg/ceiling.py`).
 A ceiling is void if the weights' hash shows that something else has changed them (`arrival.py`).
->>>>>>> c4c2717 (Say what a constraint and a matrix rule are, and gather the compiler workarounds)
+docs/bounds.md gives the argument.
 """
 
 import functools
