@@ -1,7 +1,8 @@
 """Optax transformations that keep weights and updates at their muP spectral norm."""
 
 from optax_mup._linalg.functions import mclip, msign
-from optax_mup._migrate import upgrade_state
+from optax_mup._migrate import pickles as _pickles  # noqa: F401
+from optax_mup._migrate.upgrade import upgrade_state
 from optax_mup._optimizers import adamw, fine_tune, hyperball, muon, muon_sphere, sso
 from optax_mup._recipe import recipe, transfer
 from optax_mup._rules.per_matrix import per_matrix

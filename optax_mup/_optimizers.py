@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_mup import _checks
 from optax_mup._checks import Radius
 from optax_mup._linalg.tangent import Solver
+from optax_mup._rules import shrinking
 from optax_mup._rules.flat import (
     FlatTransformation,
     Selector,
@@ -32,7 +33,7 @@ from optax_mup._rules.pre_decay import check_decay, pre_decay
 from optax_mup._rules.relative import room_to_grow, scale_by_first_norm
 from optax_mup._rules.renormalize import rescale
 from optax_mup._rules.rounding import is_half
-from optax_mup._rules.shrinking import Shrinking
+from optax_mup._rules.shrinking import Method, Shrinking
 from optax_mup._rules.sphere import sphere
 from optax_mup._rules.steepest import scale_to_units
 from optax_mup._rules.weight_decay import add_weight_decay
@@ -81,36 +82,33 @@ def descend(
     return [decay, from_optax(optax.scale_by_learning_rate(learning_rate))]
 
 
-def averages(given: dict[str, Any], uses_adam: Selector) -> FlatTransformation:
-    _checks.fraction("momentum", given["momentum"], scheduled=True)
-    for name in ("adam_b1", "adam_b2"):
-        _checks.fraction(name, given[name])
-    dtype, betas = given["mu_dtype"], (given["adam_b1"], given["adam_b2"])
+def averages(
+    momentum: optax.ScalarOrSchedule,
+    nesterov: bool,
+    adam_b1: ArrayLike,
+    adam_b2: ArrayLike,
+    mu_dtype: DTypeLike | None,
+    uses_adam: Selector,
+) -> FlatTransformation:
+    """Adam's moments for the leaves that `uses_adam` selects, and momentum for the rest."""
+    _checks.fraction("momentum", momentum, scheduled=True)
+    _checks.fraction("adam_b1", adam_b1)
+    _checks.fraction("adam_b2", adam_b2)
 
-    def momentum(count: Any, sound: Any) -> optax.GradientTransformation:
-        decay = at(given["momentum"], count)
+    def trace(count: Any, sound: Any) -> optax.GradientTransformation:
+        decay = at(momentum, count)
         # A step that is skipped has a gradient of zeros, so with no decay it changes nothing.
         decay = decay if sound is True else jnp.where(sound, decay, 1.0)
-        return optax.trace(decay, given["nesterov"], dtype)
+        return optax.trace(decay, nesterov, mu_dtype)
 
     return average(
-        uses_adam,
-        momentum=momentum,
-        adam=lambda *_: _adam(*betas, _ADAM_EPS, dtype),
+        uses_adam, momentum=trace, adam=lambda *_: _adam(adam_b1, adam_b2, _ADAM_EPS, mu_dtype)
     )
 
 
-def _muon_steps(
-    given: dict[str, Any], steepest: Selector, decayed: Selector, alone: bool = False
-) -> list[FlatTransformation]:
-    """From gradients to steps, by an optimizer's arguments. `steepest` leaves take their sign."""
-    _checks.choice("others", given["others"], get_args(Others))
-    uses_adam = not_hidden if given["others"] == "adam" else none
-    return [
-        averages(given, uses_adam),
-        scale_to_units(given["ns_steps"], given["ns_dtype"], steepest, uses_adam),
-        *descend(given["learning_rate"], given["weight_decay"], given["mask"], decayed, alone),
-    ]
+def _uses_adam(others: Others) -> Selector:
+    _checks.choice("others", others, get_args(Others))
+    return not_hidden if others == "adam" else none
 
 
 def muon(
@@ -118,6 +116,8 @@ def muon(
     *,
     constraint: Constraint | None = None,
     radius: Radius = None,
+    method: Method = "matmul",
+    k: int | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
     momentum: optax.ScalarOrSchedule = 0.9,
@@ -138,6 +138,8 @@ def muon(
         decay the leaves that take them are clipped instead.
       radius: the constraint's bound in units, a schedule, or "initial" for each parameter's norm at
         `init`. None is 2, or that norm where it is larger.
+      method: how the constraint shrinks a matrix, as for `spectral_post_clip`.
+      k: the number of singular values that the method "top_k" acts on.
       weight_decay: ordinary decay, as in Optax.
       mask: where `weight_decay` applies: a tree of booleans, or a function from params to one.
       momentum: decay rate of the gradients' running sum, as a number or schedule.
@@ -153,19 +155,21 @@ def muon(
       layout: a `Layout`, or a dict of `Rule`s by path pattern.
     """
     _checks.choice("constraint", constraint, (None, *get_args(Constraint)))
-    if constraint is None and radius is not None:
-        raise ValueError("`radius` needs a `constraint`: pass 'post_clip' or 'pre_decay' too.")
+    if constraint is None and (radius is not None or method != "matmul"):
+        given = "method" if radius is None else "radius"
+        raise ValueError(f"`{given}` needs a `constraint`: pass 'post_clip' or 'pre_decay' too.")
     _checks.radius(radius)
-    rules = _muon_steps(locals(), every, every, alone=constraint is None)
-    how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
+    adam, how = _uses_adam(others), shrinking.checked(method, k, "krylov", None, ns_dtype)
+    rules = [
+        averages(momentum, nesterov, adam_b1, adam_b2, mu_dtype, adam),
+        scale_to_units(ns_steps, ns_dtype, every, adam),
+        *descend(learning_rate, weight_decay, mask, every, alone=constraint is None),
+    ]
     if constraint == "post_clip":
         rules.append(post_clip(radius, how))
     if constraint == "pre_decay":
-        clipped = not_hidden if others == "adam" else none
-        rules.append(
-            pre_decay(learning_rate, _as_decay(radius), how, lambda spec: not clipped(spec))
-        )
-        rules.append(post_clip(radius, how, clipped))
+        rules.append(pre_decay(learning_rate, _as_decay(radius), how, lambda spec: not adam(spec)))
+        rules.append(post_clip(radius, Shrinking(ns_dtype=how.ns_dtype), adam))
     return on_trees(chain(*rules), as_layout(layout))
 
 
@@ -199,9 +203,15 @@ def sso(
       >>> print(f"{mup.norm_report(optax.apply_updates(params, updates), state).worst:.3f}")
       1.000
     """
-    steps = _muon_steps(locals(), lambda spec: not (spec.hidden and spec.constrained), not_hidden)
-    last = sphere(learning_rate, radius, solver, "krylov", ns_steps, ns_dtype, others_stepped=True)
-    return on_trees(chain(*steps, last), as_layout(layout))
+    adam = _uses_adam(others)
+    rules = chain(
+        averages(momentum, nesterov, adam_b1, adam_b2, mu_dtype, adam),
+        # The sphere takes the sign of its own matrices, once it has made them tangent.
+        scale_to_units(ns_steps, ns_dtype, lambda x: not (x.hidden and x.constrained), adam),
+        *descend(learning_rate, weight_decay, mask, not_hidden, alone=False),
+        sphere(learning_rate, radius, solver, "krylov", ns_steps, ns_dtype, others_stepped=True),
+    )
+    return on_trees(rules, as_layout(layout))
 
 
 def muon_sphere(
@@ -221,7 +231,22 @@ def muon_sphere(
     layout: LayoutLike = None,
 ) -> Transformation:
     """Muon's step, then a rescaling onto the sphere: `sso` without the tangent condition."""
-    return sso(**locals(), solver="none")
+    return sso(
+        learning_rate,
+        solver="none",
+        radius=radius,
+        weight_decay=weight_decay,
+        mask=mask,
+        momentum=momentum,
+        nesterov=nesterov,
+        others=others,
+        adam_b1=adam_b1,
+        adam_b2=adam_b2,
+        ns_steps=ns_steps,
+        ns_dtype=ns_dtype,
+        mu_dtype=mu_dtype,
+        layout=layout,
+    )
 
 
 def hyperball(
@@ -251,7 +276,12 @@ def hyperball(
         the matrix's own, and the other roles take plain AdamW steps, with no muP factor or bound.
     """
     _checks.choice("variant", variant, get_args(Variant))
-    steps = _muon_steps(locals(), every, not_hidden)
+    adam = _uses_adam(others)
+    steps = [
+        averages(momentum, nesterov, adam_b1, adam_b2, mu_dtype, adam),
+        scale_to_units(ns_steps, ns_dtype, every, adam),
+        *descend(learning_rate, weight_decay, mask, not_hidden, alone=False),
+    ]
     if variant == "mup":
         return on_trees(chain(*steps, rescale(radius, "rms")), as_layout(layout))
     _checks.radius(radius)
@@ -302,10 +332,15 @@ def fine_tune(
     """
     if (times := _checks.known("growth", growth)) is not None and not times >= 1:
         raise ValueError(f"`growth` must be at least 1, got {times:g}. Less would shrink weights.")
-    momenta, sized, *down = _muon_steps(locals() | {"others": "adam"}, every, every)
     how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
-    clip = clip_at(functools.partial(room_to_grow, growth), how)
-    return on_trees(chain(momenta, sized, scale_by_first_norm(), *down, clip), as_layout(layout))
+    rules = chain(
+        averages(momentum, nesterov, adam_b1, adam_b2, mu_dtype, not_hidden),
+        scale_to_units(ns_steps, ns_dtype, every, not_hidden),
+        scale_by_first_norm(),
+        *descend(learning_rate, weight_decay, mask, every, alone=False),
+        clip_at(functools.partial(room_to_grow, growth), how),
+    )
+    return on_trees(rules, as_layout(layout))
 
 
 def adamw(

@@ -41,23 +41,13 @@ _WARMUP = 0.02
 # The share of the peak to which the rate returns if the run outlasts its `steps`.
 _OVERTIME = 0.1
 _RADIUS = 4.0
-_ADAM = {"adam_b1": 0.7, "adam_b2": 0.95}
-_SCALES = {"embedding": 1.5, "gain": 3.0}
-_MOST_FACTOR = 2.0
+_ADAM_B1, _ADAM_B2 = 0.7, 0.95
 
 
-def _rescaled(spec: ParamSpec) -> ParamSpec:
-    """With the recipe's own factor on the step and the bound."""
-    factor = _SCALES.get(spec.role, 1.0)
-    if spec.hidden and spec.trained and spec.step_scaling == "mup":
-        # A step's rank is at most its outputs, so it reaches only a part of a longer input side.
-        aspect = sum(spec.in_sizes) / sum(spec.out_sizes)
-        factor = min(max(aspect, 1.0) ** 0.5, _MOST_FACTOR)
-    # The branches of a deep model do better at twice the size that `infer_layout` gives them.
-    factor *= min(max(1 / spec.depth_factor, 1.0), _MOST_FACTOR)
-    # A rule's radius stays in the units that `describe` shows.
-    radius = spec.radius / factor if isinstance(spec.radius, float) else spec.radius
-    return dataclasses.replace(spec, scale=spec.scale * factor, radius=radius)
+def _in_own_units(spec: ParamSpec) -> ParamSpec:
+    """With the units of the column "recipe" of `describe`. A rule's radius keeps its bound."""
+    radius = spec.radius / spec.recipe_factor if isinstance(spec.radius, float) else spec.radius
+    return dataclasses.replace(spec, scale=spec.scale * spec.recipe_factor, radius=radius)
 
 
 def _decayed(spec: ParamSpec) -> bool:
@@ -103,7 +93,8 @@ def recipe(
 
     Some steps, and their bounds, are larger than the layout's unit: 1.5 times for embeddings, 3 for
     gains, and up to 2 each for a matrix with more inputs than outputs and for the end of a residual
-    branch in a deep model. The other arguments are those of `muon`, but `ns_steps` is 3.
+    branch in a deep model. `describe` shows these units in its column "recipe". The other arguments
+    are those of `muon`, but `ns_steps` is 3.
 
     Args:
       steps: the number of updates in the whole run.
@@ -127,21 +118,20 @@ def recipe(
     peak = _default_rate(steps) if learning_rate is None else learning_rate
     check_decay(peak, weight_decay)
     rate = peak if callable(peak) else _schedule(steps, peak)
-    given = {"momentum": momentum, "nesterov": True, "mu_dtype": mu_dtype, **_ADAM}
 
     def longest(spec: ParamSpec, count: Array, norm: Array) -> Array:
         decay = jnp.abs(at(weight_decay, count)) * decay_factors(spec, of_norms=True)
         return jnp.abs(at(rate, count)) * (longest_step(spec) + decay * norm)
 
     rules = chain(
-        averages(given, not_hidden),
+        averages(momentum, True, _ADAM_B1, _ADAM_B2, mu_dtype, not_hidden),
         whiten(ns_steps, ns_dtype),
         scale_to_units(None, None, none, adam=not_hidden),
         *descend(rate, weight_decay, None, _decayed, alone=False),
         ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype)),
     )
     rules = with_stacks(guarded(max_grad_norm, rules))
-    return on_trees(with_specs(_rescaled, rules), as_layout(layout))
+    return on_trees(with_specs(_in_own_units, rules), as_layout(layout))
 
 
 def _pair(name: str, given: Any) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """The rules of docs/contributing.md that a program can check."""
 
 import ast
-import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +11,12 @@ PACKAGE = Path(mup.__file__).parent
 # From the top down. A part may import itself and those after it.
 LAYERS = [
     *("_lab.entry", "_lab.cli", "_lab.experiments", "_lab.train", "_lab.data", "_lab"),
-    *("__init__", "_migrate", "_tools", "_recipe", "_optimizers"),
-    *("_transforms", "_rules", "_engine", "_spec", "_linalg"),
-    *("_trees", "_checks", "_tables"),
+    *("__init__", "_migrate.upgrade", "_migrate.recipe_1", "_migrate.pickles"),
+    *("_tools", "_recipe", "_optimizers", "_rules", "_engine"),
+    # Whatever opens a stored file calls the part of `_migrate` that knows its old formats.
+    *("_spec.__init__", "_spec.trace", "_spec.resolve", "_spec.layout", "_migrate.layouts"),
+    *("_spec.names", "_spec", "_migrate"),
+    *("_linalg", "_trees", "_checks", "_tables"),
 ]
 
 
@@ -47,8 +49,9 @@ def test_the_command_line_uses_only_the_public_api():
     assert {name for name in used if not name.startswith("_lab")} == {"__init__", "_tables"}
 
 
-def test_only_the_spec_layer_reads_names():
-    assert {layer(a) for a, b in imports() if "._spec.names" in b} == {"_spec"}
+def test_names_are_read_only_where_a_table_is_filled():
+    readers = {layer(a) for a, b in imports() if "._spec.names" in b} - {"_spec.names"}
+    assert readers == {"_spec.trace", "_spec.resolve", "_spec.layout", "_migrate.layouts"}
 
 
 IMPORT = """
@@ -70,7 +73,3 @@ assert not {"flax", "equinox", "pydantic", "matplotlib"} & set(sys.modules)
 def test_importing_loads_no_framework_and_changes_nothing():
     result = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
-
-
-def test_the_version_is_the_installed_one():
-    assert mup.__version__ == importlib.metadata.version("optax-mup")

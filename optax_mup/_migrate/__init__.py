@@ -1,3 +1,1 @@
-"""Opens the optimizer states of earlier releases. Nothing else knows their formats."""
-
-from optax_mup._migrate.upgrade import upgrade_state
+"""Opens what earlier releases stored. Nothing outside this folder knows their formats."""

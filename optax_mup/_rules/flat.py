@@ -148,12 +148,10 @@ def chain(*rules: FlatTransformation) -> FlatTransformation:
     return FlatTransformation(lambda model: tuple(rule.init(model) for rule in rules), update)
 
 
-def specs_at_init(
-    flat: Flat, layout: Layout, more: Callable[[Sequence[ParamSpec]], dict[str, str]] | None = None
-) -> tuple[ParamSpec, ...]:
-    """With the warning that should come once, and not at every step. `more` adds doubts to it."""
+def specs_at_init(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
+    """With the warning of guessed readings, which should come once and not at every step."""
     specs = specs_of(flat, layout)
-    if warning := doubt_warning(flat, specs, more(specs) if more else None):
+    if warning := doubt_warning(specs):
         warnings.warn(warning, stacklevel=1)
     return specs
 

@@ -1,24 +1,26 @@
-"""A layout: the user's rules, and more for inference to go by."""
+"""A layout: the table of what each parameter is, and the user's rules over it."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, get_args
 
 from optax_mup import _checks
+from optax_mup._migrate import layouts as old_formats
 from optax_mup._spec import layout_json
-from optax_mup._spec.outline import Outline, outline
-from optax_mup._spec.param import StepScaling
-from optax_mup._spec.patterns import Patterns, read_patterns
-from optax_mup._spec.rules import Rule
+from optax_mup._spec.amend import amend
+from optax_mup._spec.names.read import outline, read_names
+from optax_mup._spec.param import ParamSpec, StepScaling
+from optax_mup._spec.patterns import Patterns, read_patterns, require_paths
+from optax_mup._spec.reading import Shape, Table
 from optax_mup._trees import Flat, flatten, is_function
 
 
-@dataclass(frozen=True)
 class Layout:
-    """Everything beyond the parameters' names and shapes that decides how they are treated.
+    """What each parameter is, and so how large its steps and its bound are.
 
-    Wherever `layout=` is taken, a plain dict of rules stands for `Layout(rules)`. A layout keeps
-    shapes and never weights. It can be compared, hashed and pickled.
+    `infer_layout` makes one from the forward pass. One that is made here goes by names and shapes:
+    those of `model`, or else those of the parameters that it is used with. Wherever `layout=` is
+    taken, a plain dict of rules stands for `Layout(rules)`. A layout keeps no weights. It can be
+    compared, hashed and pickled.
 
     Args:
       rules: `{pattern: rule}`, where a rule is a `Rule` or a dict of its fields. A pattern is a
@@ -38,46 +40,98 @@ class Layout:
       True
     """
 
-    rules: Any = field(default=None, compare=False)
-    _: KW_ONLY
-    model: Any = field(default=None, repr=False)
-    other_width: Any = field(default=None, repr=False)
-    step_scaling: StepScaling = "mup"
-    # `rules` as `Patterns`, or the function that has yet to be given the parameters.
-    _patterns: Any = field(init=False, repr=False)
+    def __init__(
+        self,
+        rules: Any = None,
+        *,
+        model: Any = None,
+        other_width: Any = None,
+        step_scaling: StepScaling = "mup",
+    ) -> None:
+        other = {} if other_width is None else dict(outline(flatten(other_width)).shapes)
+        if model is None:
+            self._set(rules, None, other, step_scaling)
+            return
+        flat = flatten(model)
+        rules = rules_for(rules, flat)
+        table = read_names(outline(flat, model), read_patterns(rules), other)
+        self._set(rules, table, {}, step_scaling)
 
-    def __post_init__(self) -> None:
-        _checks.choice("step_scaling", self.step_scaling, get_args(StepScaling))
-        rules, kept = self.rules, {}
-        for name in ("model", "other_width"):
-            if not isinstance(given := getattr(self, name), Outline | None):
-                flat = flatten(given)
-                kept[name] = outline(flat, given)
-                if name == "model" and is_function(rules):
-                    kept["rules"] = rules = rules(flat.mirror(flat.arrays))
-        kept["_patterns"] = rules if is_function(rules) else read_patterns(rules)
-        for name, value in kept.items():
-            object.__setattr__(self, name, value)
+    def _set(
+        self, rules: Any, table: Table | None, other: dict[str, Shape], step_scaling: StepScaling
+    ) -> None:
+        _checks.choice("step_scaling", step_scaling, get_args(StepScaling))
+        self.rules = rules
+        self.step_scaling: StepScaling = step_scaling
+        # None for rules that are a function, which has yet to be given the parameters.
+        self.patterns: Patterns | None = None if is_function(rules) else read_patterns(rules)
+        # Without a model there is no table yet. `specs_of` fills one for the parameters at hand,
+        # with the help of their shapes at the other width.
+        self.table, self.other_shapes = table, other
+        self.specs: dict[str, ParamSpec] | None = None
+        if table is not None:
+            self.specs = amend(table, read_patterns(rules), step_scaling)
+
+    def _key(self) -> tuple[Any, ...]:
+        table = None if self.table is None else frozenset(self.table.items())
+        rules = self.rules if self.patterns is None else self.patterns
+        return rules, table, frozenset(self.other_shapes.items()), self.step_scaling
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"Layout(rules={self.rules!r}, step_scaling={self.step_scaling!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the JSON where it can, so that there is one stored format to maintain."""
+        if self.patterns is None:
+            return from_table, (self.rules, None, self.other_shapes, self.step_scaling)
+        return Layout.from_json, (self.to_json(),)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only a pickle of an earlier release comes with a state."""
+        self._set(*old_formats.from_pickle(state))
 
     def to_json(self) -> str:
-        """The whole layout as JSON text, with the shapes of `model` and `other_width`."""
-        if is_function(self._patterns):
+        """The whole layout as JSON text: its rules, and its table if it has a model."""
+        if self.patterns is None:
             raise ValueError(
                 "This layout's rules are a function, which JSON cannot hold. Pass `model=params` "
                 "to `mup.Layout` too, so that it is called at once."
             )
-        return layout_json.write(self._patterns, self.model, self.other_width, self.step_scaling)
+        return layout_json.write(self.patterns, self.table, self.other_shapes, self.step_scaling)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Layout":
         """Reads what `to_json` wrote or a person typed. A `ValueError` names any wrong key."""
+        data = layout_json.parse(text)
+        read = old_formats.from_json if old_formats.is_old(data) else layout_json.read
         try:
-            return cls(**layout_json.read(text))
+            return from_table(*read(data))
         except TypeError as error:
             raise ValueError(str(error)) from None
 
 
-LayoutLike: TypeAlias = Layout | Mapping[str, Rule | Mapping[str, Any]] | Any
+def from_table(
+    rules: Any, table: Table | None, other: dict[str, Shape], step_scaling: StepScaling
+) -> Layout:
+    layout = Layout.__new__(Layout)
+    layout._set(rules, table, other, step_scaling)
+    return layout
+
+
+def rules_for(rules: Any, flat: Flat) -> Any:
+    """Rules may be a function of the parameters, as Optax's dimension numbers may."""
+    require_paths(rules, flat)
+    return rules(flat.mirror(flat.arrays)) if is_function(rules) else rules
+
+
+# The containers hold rules by pattern, or are a tree of `MuonDimensionNumbers`.
+LayoutLike: TypeAlias = Layout | Mapping[str, Any] | Sequence[Any] | None
 
 
 def as_layout(layout: LayoutLike) -> Layout:
@@ -87,8 +141,3 @@ def as_layout(layout: LayoutLike) -> Layout:
             "for a schedule. Pass `mup.Layout(function)`."
         )
     return layout if isinstance(layout, Layout) else Layout(layout)
-
-
-def patterns_for(layout: Layout, flat: Flat) -> Patterns:
-    given = layout._patterns
-    return read_patterns(given(flat.mirror(flat.arrays))) if is_function(given) else given

@@ -8,38 +8,34 @@ from typing import Any, get_args
 from optax.contrib import MuonDimensionNumbers
 
 from optax_mup import _checks
-from optax_mup._spec.names.evidence import Reading, fan
-from optax_mup._spec.outline import Outline
-from optax_mup._spec.param import Role, Shape
 from optax_mup._spec.patterns import Patterns
+from optax_mup._spec.reading import Doubt, Factor, FactorKind, Reading, Role, Shape, Table, fan
 from optax_mup._spec.rules import as_rule, given
-from optax_mup._spec.traced import Traced
 
-# Format 2 adds `traced`. A layout without it is still written as 1, which older releases read.
-FORMAT = 2
-_KEYS = ("format", "rules", "dimension_numbers", "step_scaling", "model", "other_width")
+FORMAT = 3
+_KEYS = ("format", "rules", "dimension_numbers", "step_scaling", "table", "other_width")
+
+# What a layout is made from: its rules, its table, the shapes at another width, its step scaling.
+Parts = tuple[Any, Table | None, dict[str, Shape], Any]
 
 
-def write(patterns: Patterns, model: Outline | None, other: Outline | None, scaling: str) -> str:
-    data: dict[str, Any] = {"format": 1, "step_scaling": scaling}
+def write(patterns: Patterns, table: Table | None, other: dict[str, Shape], scaling: str) -> str:
+    data: dict[str, Any] = {"format": FORMAT, "step_scaling": scaling}
     if patterns.by_prefix:
         data["dimension_numbers"] = {p: [r.in_axes, r.out_axes] for p, r in patterns.rules}
     else:
         data["rules"] = {pattern: given(rule) for pattern, rule in patterns.rules}
-    for name, own in (("model", model), ("other_width", other)):
-        if own is not None:
-            typed = {path: read._asdict() | {"pieces": n} for path, read, n in own.typed}
-            data[name] = {"shapes": dict(own.shapes), "masked": own.masked, "typed": typed}
-            if own.traced:
-                data["format"] = FORMAT
-                data[name]["traced"] = {path: _written(known) for path, known in own.traced}
+    if table is not None:
+        data["table"] = {path: reading and _written(reading) for path, reading in table.items()}
+    if other:
+        data["other_width"] = other
     return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
 
 
-def _written(known: Traced) -> dict[str, Any]:
-    defaults = Traced._field_defaults
-    fields = {k: x for k, x in known._asdict().items() if k not in defaults or x != defaults[k]}
-    return fields | ({"factors": dict(known.factors)} if known.factors else {})
+def _written(reading: Reading) -> dict[str, Any]:
+    defaults = Reading._field_defaults
+    fields = {k: x for k, x in reading._asdict().items() if k not in defaults or x != defaults[k]}
+    return fields | ({"factors": [x._asdict() for x in reading.factors]} if reading.factors else {})
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,89 +48,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _require(key: str, value: Any, kind: str, fits: Callable[[Any], bool]) -> Any:
-    if not fits(value):
-        raise ValueError(f"In the layout, `{key}` must be {kind}, got {json.dumps(value)[:80]}.")
-    return value
-
-
-def _object(key: str, value: Any, known: tuple[str, ...] = ()) -> dict[str, Any]:
-    _require(key, value, "an object, in braces", lambda x: isinstance(x, dict))
-    _checks.keys(f"In the layout, `{key}`", value if known else (), known)
-    return value
-
-
-def _list(key: str, value: Any, kind: str, fits: Callable[[Any], bool]) -> tuple[Any, ...]:
-    every = lambda x: isinstance(x, list) and all(map(fits, x))  # noqa: E731
-    return tuple(_require(key, value, f"a list of {kind}", every))
-
-
-def _is_size(value: Any) -> bool:
-    return type(value) is int and value >= 0
-
-
-def _typed(key: str, data: Any, rank: int) -> tuple[Reading, int]:
-    data = _object(key, data, (*Reading._fields, "pieces"))
-    role = _require(f"{key}.role", data.get("role"), "a role", get_args(Role).__contains__)
-    sides = [
-        _list(f"{key}.{name}", data.get(name), "its axes", lambda a: _is_size(a) and a < rank)
-        for name in ("in_axes", "out_axes")
-    ]
-    pieces = _require(f"{key}.pieces", data.get("pieces", 1), "a count", _is_size)
-    return Reading(role, sides[0], sides[1], str(data.get("reason", ""))), pieces
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def _traced(key: str, data: Any, shape: Shape) -> Traced:
-    data = Traced._field_defaults | {"factors": {}} | _object(key, data, Traced._fields)
-    reading, _ = _typed(key, {name: data.get(name, "") for name in Reading._fields}, len(shape))
-
-    def field(name: str, kind: str, fits: Callable[[Any], bool]) -> Any:
-        return _require(f"{key}.{name}", data[name], kind, fits)
-
-    features = fan(shape, reading.out_axes)
-    sizes = _list(f"{key}.out_sizes", data["out_sizes"] or [], "sizes", lambda n: _is_size(n) and n)
-    field("out_sizes", f"sizes that add up to {features}", lambda x: not x or sum(x) == features)
-    divides = lambda n: _is_size(n) and n and not any(s % n for s in sizes or (1,))  # noqa: E731
-    factors = []
-    for name, own in _object(f"{key}.factors", data["factors"]).items():
-        at = f"{key}.factors.{name}"
-        _list(at, own, "positive numbers", lambda x: _is_number(x) and x > 0)
-        _require(at, own, "one number for each piece", lambda x: len(x) == max(len(sizes), 1))
-        factors.append((name, tuple(map(float, own))))
-    return Traced(
-        *reading,
-        sizes,
-        field("interleave", "a count that divides each of `out_sizes`", divides),
-        float(field("offset", "a number", _is_number)),
-        tuple(factors),
-        *(field(name, "true or false", lambda x: type(x) is bool) for name in ("frozen", "preset")),
-    )
-
-
-def _outline(key: str, data: Any) -> Outline:
-    data = _object(key, data, Outline._fields)
-    shapes = {
-        path: _list(f"{key}.shapes.{path}", shape, "sizes", _is_size)
-        for path, shape in _object(f"{key}.shapes", data.get("shapes")).items()
-    }
-    masked = _list(f"{key}.masked", data.get("masked", []), "paths", lambda x: isinstance(x, str))
-    typed = (
-        (path, *_typed(f"{key}.typed.{path}", own, len(shapes.get(path, ()))))
-        for path, own in _object(f"{key}.typed", data.get("typed", {})).items()
-    )
-    traced = (
-        (path, _traced(f"{key}.traced.{path}", own, shapes.get(path, ())))
-        for path, own in _object(f"{key}.traced", data.get("traced", {}), tuple(shapes)).items()
-    )
-    return Outline(tuple(shapes.items()), masked, tuple(typed), tuple(traced))
-
-
-def read(text: str | bytes) -> dict[str, Any]:
-    """The arguments of `Layout`."""
+def parse(text: str | bytes) -> dict[str, Any]:
     if not isinstance(text, str | bytes):
         raise ValueError(f"`from_json` takes text, got {text!r}. For a file, pass its contents.")
     try:
@@ -153,17 +67,107 @@ def read(text: str | bytes) -> dict[str, Any]:
             f"The layout's `format` is {data['format']!r}, but this optax-mup reads 1 to {FORMAT}. "
             "Upgrade optax-mup, or correct the number."
         )
+    return data
+
+
+def _require(key: str, value: Any, kind: str, fits: Callable[[Any], bool]) -> Any:
+    if not fits(value):
+        raise ValueError(f"In the layout, `{key}` must be {kind}, got {json.dumps(value)[:80]}.")
+    return value
+
+
+def as_object(key: str, value: Any, known: tuple[str, ...] = ()) -> dict[str, Any]:
+    _require(key, value, "an object, in braces", lambda x: isinstance(x, dict))
+    _checks.keys(f"In the layout, `{key}`", value if known else (), known)
+    return value
+
+
+def as_list(key: str, value: Any, kind: str, fits: Callable[[Any], bool]) -> tuple[Any, ...]:
+    def all_fit(x: Any) -> bool:
+        return isinstance(x, list | tuple) and all(map(fits, x))
+
+    return tuple(_require(key, value, f"a list of {kind}", all_fit))
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def as_shapes(key: str, data: Any) -> dict[str, Shape]:
+    return {p: as_list(f"{key}.{p}", x, "sizes", _is_size) for p, x in as_object(key, data).items()}
+
+
+def _factor(key: str, data: Any, pieces: int) -> Factor:
+    kind, size, values = map(as_object(key, data, Factor._fields).get, Factor._fields)
+    kinds = get_args(FactorKind)
+    values = as_list(f"{key}.values", values, "positive numbers", lambda x: _is_number(x) and x > 0)
+    _require(f"{key}.values", values, "one number for each piece", lambda x: len(x) == pieces)
+    return Factor(
+        _require(f"{key}.kind", kind, f"one of {', '.join(kinds)}", kinds.__contains__),
+        _require(f"{key}.size", size, "a number", _is_number),
+        tuple(map(float, values)),
+    )
+
+
+def as_reading(key: str, data: Any) -> Reading:
+    data = Reading._field_defaults | as_object(key, data, Reading._fields)
+
+    def one(name: str, kind: str, fits: Callable[[Any], bool]) -> Any:
+        return _require(f"{key}.{name}", data.get(name), kind, fits)
+
+    def several(name: str, kind: str, fits: Callable[[Any], bool]) -> tuple[Any, ...]:
+        return as_list(f"{key}.{name}", data.get(name), kind, fits)
+
+    def switch(name: str) -> bool:
+        return one(name, "true or false", lambda x: type(x) is bool)
+
+    shape = several("shape", "sizes", _is_size)
+    ins = several("in_axes", "its axes", lambda a: _is_size(a) and a < len(shape))
+    outs = several("out_axes", "its other axes", lambda a: _is_size(a) and a < len(shape))
+    pieces, features = several("out_sizes", "sizes", lambda n: _is_size(n) and n), fan(shape, outs)
+    one("out_sizes", f"sizes that add up to {features}", lambda x: not x or sum(x) == features)
+    factors = several("factors", "objects", lambda x: isinstance(x, dict))
+    return Reading(
+        shape,
+        one("role", "a role", get_args(Role).__contains__),
+        ins,
+        outs,
+        str(data.get("reason", "")),
+        pieces,
+        one(
+            "interleave",
+            "a count that divides each of `out_sizes`",
+            lambda n: _is_size(n) and n and not any(size % n for size in pieces or (1,)),
+        ),
+        float(one("offset", "a number", _is_number)),
+        tuple(_factor(f"{key}.factors", x, max(len(pieces), 1)) for x in factors),
+        switch("frozen"),
+        switch("preset"),
+        switch("traced"),
+        one("doubt", "null or a kind of doubt", (None, *get_args(Doubt)).__contains__),
+    )
+
+
+def read(data: dict[str, Any]) -> Parts:
     _checks.keys("The layout", data, _KEYS, ' Patterns go inside "rules".')
     if data.keys() >= {"rules", "dimension_numbers"}:
         raise ValueError("The layout has both `rules` and `dimension_numbers`. Remove one.")
     rules: dict[str, Any] = {
-        pattern: as_rule(pattern, _object(f"rules.{pattern}", fields))
-        for pattern, fields in _object("rules", data.get("rules", {})).items()
+        pattern: as_rule(pattern, as_object(f"rules.{pattern}", fields))
+        for pattern, fields in as_object("rules", data.get("rules", {})).items()
     }
-    for path, axes in _object("dimension_numbers", data.get("dimension_numbers", {})).items():
+    for path, axes in as_object("dimension_numbers", data.get("dimension_numbers", {})).items():
         pair = "the in axes and the out axes, as [0, 1]"
         _require(f"dimension_numbers.{path}", axes, pair, lambda x: type(x) is list and len(x) == 2)
         rule = as_rule(path, {"in_axes": axes[0], "out_axes": axes[1]})
         rules[path] = MuonDimensionNumbers(rule.in_axes, rule.out_axes)  # pyright: ignore
-    models = {key: _outline(key, data[key]) for key in ("model", "other_width") if key in data}
-    return {"rules": rules, "step_scaling": data.get("step_scaling", "mup"), **models}
+    table: Table | None = None
+    if "table" in data:
+        entries = as_object("table", data["table"]).items()
+        table = {path: None if x is None else as_reading(f"table.{path}", x) for path, x in entries}
+    other = as_shapes("other_width", data.get("other_width", {}))
+    return rules, table, other, data.get("step_scaling", "mup")

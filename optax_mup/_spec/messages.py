@@ -1,113 +1,90 @@
-"""The error for parameters that cannot be read, and the warning for those that are in doubt."""
+"""The errors for parameters that cannot be read, and the warning for those that were guessed."""
 
 import collections
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from optax_mup._spec.layout import Layout
-from optax_mup._spec.names import words
-from optax_mup._spec.names.evidence import Reading, Shapes
-from optax_mup._spec.names.suggest import Suggestion, as_rule
 from optax_mup._spec.param import ParamSpec
 from optax_mup._spec.patterns import Patterns, match
 from optax_mup._spec.rules import Rule
 from optax_mup._tables import some
-from optax_mup._trees import Flat
 
-_INFER = "`layout=mup.infer_layout(forward, params, batch)`"
-
-
-def show(rules: Mapping[str, Rule]) -> str:
-    """As Python source."""
-    entries = [f"{pattern!r}: mup.{rule!r}" for pattern, rule in rules.items()]
-    if len(entries) == 1:
-        return f"{{{entries[0]}}}"
-    return "{\n" + "".join(f"    {entry},\n" for entry in entries) + "}"
+_INFER = "`layout=mup.infer_layout(forward, params, batch)`, which reads the forward pass"
 
 
-def condensed(rules: Mapping[str, Rule], paths: Sequence[str]) -> dict[str, Rule]:
-    """With one glob for the same parameter of every layer, where that selects nothing else."""
-    families = collections.defaultdict(list)
+def _confirming(spec: ParamSpec) -> Rule:
+    """The rule that gives this spec's role, axes and pieces."""
+    in_axes, out_axes = (x[0] if len(x) == 1 else x for x in (spec.in_axes, spec.out_axes))
+    cut = len(spec.out_sizes) > 1 or spec.reading.doubt == "unknown_cut"
+    return Rule(
+        spec.role,
+        in_axes=in_axes,
+        out_axes=out_axes,
+        split_out=len(spec.out_sizes) if cut else None,
+        constrained=None if spec.constrained else False,
+    )
+
+
+def _source(rules: Mapping[str, Rule], every: Mapping[str, ParamSpec]) -> str:
+    """Rules for exact paths as a dict to paste, with one glob for a parameter of many layers."""
+    families, found = collections.defaultdict(list), {}
     for path in sorted(rules, key=lambda path: path.count("/")):
-        scope = words.scope(words.layer_of(words.unwrapped(path)))
-        families[re.sub(r"\d+", "*", scope) + path[len(scope) :]].append(path)
-    found = {}
-    for glob, own in families.items():
-        rule = rules[own[0]]
-        if len(own) > 1 and "[" not in glob:
-            hits = match(Patterns(((glob, rule),)), paths, {})
-            if all(rules.get(path) == rule for path in hits):
-                found[glob] = rule
-                continue
-        found |= {path: rules[path] for path in own}
-    return found
+        families[re.sub(r"\d+(?=.*/)", "*", path)].append(path)
+    for glob, paths in families.items():
+        rule = rules[paths[0]]
+        hits = match(Patterns(((glob, rule),)), list(every), {}) if "[" not in glob else paths
+        alike = len(paths) > 1 and "[" not in glob and all(rules.get(p) == rule for p in hits)
+        found |= {glob: rule} if alike else {path: rules[path] for path in paths}
+    # A pattern also matches the end of a longer path, which then needs its own reading back.
+    for path, hit in match(Patterns(tuple(found.items())), list(every), {}).items():
+        if path not in rules:
+            found[path] = Rule(frozen=False) if hit.frozen else _confirming(every[path])
+    entries = [f"{pattern!r}: mup.{rule!r}" for pattern, rule in found.items()]
+    return f"{{{entries[0]}}}" if len(entries) == 1 else "{\n    " + ",\n    ".join(entries) + "\n}"
 
 
-def refusal(shapes: Shapes, layout: Layout, found: Mapping[str, Suggestion]) -> ValueError:
-    if shapes.masked:
-        more = " Some leaves are masked: `mup.Layout(model=params)` shows the whole tree."
-    elif layout.model is None and layout.other_width is None:
-        more = " `mup.Layout(model=nnx_model)` or `mup.Layout(other_width=...)` may also settle it."
-    else:
-        more = ""
-    groups = collections.defaultdict(list)
-    for path, (problem, _, basis) in found.items():
-        if problem:
-            support = f"follows from {basis}" if basis else "is only a guess, so check it"
-            groups[f"{problem}. The rule below {support}."].append(f"{path!r} {shapes.of[path]}")
-    count = sum(map(len, groups.values()))
-    rules = condensed({path: own.rule for path, own in found.items()}, list(shapes.of))
-    lines = [
-        f"Cannot tell from names what {f'{count} parameters are' if count > 1 else 'a leaf is'}. "
-        f"Pass {_INFER}, which reads the forward pass.{more}",
-        *(f"{'- ' * (len(groups) > 1)}{some(own)}: {text}" for text, own in groups.items()),
-        f"Or {'add these to your rules' if layout.rules else 'pass these rules'}, in which an axis "
-        f"that is neither in nor out is a stack axis: layout={show(rules)}",
-    ]
-    return ValueError(("\n" if len(groups) > 1 else " ").join(lines))
-
-
-def _headless(flat: Flat, specs: Sequence[ParamSpec]) -> list[str]:
-    """A tied head leaves no trace in the tree, and a missed head would look the same."""
-    tables = [
-        spec.path
-        for spec in specs
-        if spec.role == "embedding"
-        and not words.is_position_table(spec.path)
-        and spec.reason != "set by a rule"
-        and not spec.traced
-    ]
-    if not tables or flat.masked or any(spec.role == "head" for spec in specs):
-        return []
-    return [
-        f"{tables[0]!r} is an embedding, but the model seems to have no head. If the head is tied "
-        "to it, scale the logits by 1 / width in the model. If there is a separate head, give it "
-        "`mup.Rule(role='head')`. To end this warning, add "
-        f"{show({tables[0]: Rule('embedding')})}."
-    ]
-
-
-def doubt_warning(
-    flat: Flat, specs: Sequence[ParamSpec], more: Mapping[str, str] | None = None
-) -> str:
-    """Empty if there is nothing to warn of. `more` holds further doubts by path."""
+def _by_reason(specs: Sequence[ParamSpec]) -> list[str]:
     groups = collections.defaultdict(list)
     for spec in specs:
-        for doubt in filter(None, (spec.doubt, (more or {}).get(spec.path))):
-            groups[doubt].append(spec)
-    lines = [f"- {some([repr(s.path) for s in own])}: {doubt}." for doubt, own in groups.items()]
-    headless = _headless(flat, specs)
-    if groups:
-        spec = next(iter(groups.values()))[0]
-        reading = Reading(spec.role, spec.in_axes, spec.out_axes, "")
-        cut = len(spec.out_sizes) > 1 and len(set(spec.out_sizes)) == 1
-        rule = as_rule(reading, len(spec.out_sizes) if cut else None)
-        lines = [
+        groups[spec.reason].append(f"{spec.path!r} {spec.shape}")
+    return [f"- {some(paths)}: {reason}." for reason, paths in groups.items()]
+
+
+def untrainable(dtypes: Mapping[str, Any], every: Mapping[str, ParamSpec]) -> TypeError:
+    (path, dtype), others = next(iter(dtypes.items())), len(dtypes) - 1
+    return TypeError(
+        f"The parameter {path!r} has dtype {dtype}, but only real floating-point parameters "
+        f"can be trained. Cast it{f' and {others} more' if others else ''}, or add "
+        f"{_source(dict.fromkeys(dtypes, Rule(frozen=True)), every)} to the rules."
+    )
+
+
+def unreadable(specs: Sequence[ParamSpec], every: Mapping[str, ParamSpec]) -> ValueError:
+    guesses = _source({spec.path: _confirming(spec) for spec in specs}, every)
+    if any(spec.reading.traced for spec in specs):
+        first = "The forward pass does not show what these parameters are:"
+        last = f"Check these guesses, and pass them to `infer_layout`:\nrules={guesses}"
+    else:
+        first = "Cannot tell from names what these parameters are:"
+        last = (
+            f"Pass {_INFER}. `mup.Layout(model=...)` may also settle an NNX model, or a tree with "
+            "masked leaves. Or check these guesses, in which an axis that is neither in nor out is "
+            f"a stack axis, and add them to your rules: layout={guesses}"
+        )
+    return ValueError("\n".join([first, *_by_reason(specs), last]))
+
+
+def doubt_warning(specs: Sequence[ParamSpec]) -> str:
+    """Empty if there is nothing to warn of."""
+    if not (guessed := [spec for spec in specs if spec.reading.doubt]):
+        return ""
+    example = _source({guessed[0].path: _confirming(guessed[0])}, {guessed[0].path: guessed[0]})
+    return "\n".join(
+        [
             "Some parameters were read by name, and may be treated wrongly:",
-            *lines,
-            f"Pass {_INFER}, which reads the forward pass. Or give each a rule that corrects or "
-            f"confirms its reading, as {show({spec.path: rule})} confirms the first.",
+            *_by_reason(guessed),
+            f"Pass {_INFER}. Or give each a rule that corrects or confirms its reading, as "
+            f"{example} confirms the first.",
         ]
-    elif headless:
-        headless = [f"{headless[0]} Or pass {_INFER}, which finds a tied head and scales it."]
-    return "\n".join([*headless, *lines])
+    )

@@ -7,17 +7,29 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Role = Literal["hidden", "embedding", "head", "gain", "bias"]
+from optax_mup._spec.reading import Axes, Reading, Role, Shape
+
 StepScaling = Literal["mup", "optax", "adam_rms"]
-Axes = tuple[int, ...]
-Shape = tuple[int, ...]
 
 # docs/results.md has the runs behind these.
 DEFAULT_RADIUS = 2.0
 DEFAULT_SCALES: dict[Role, float] = {"head": 8.0}
+_RECIPE_FACTORS: dict[Role, float] = {"embedding": 1.5, "gain": 3.0}
+_MOST_FACTOR = 2.0
 
 # The usual RMS of an AdamW update, which Liu et al. (arXiv 2502.16982) make Muon match.
 _ADAM_RMS = 0.2
+
+
+def recipe_factor(reading: Reading, step_scaling: StepScaling) -> float:
+    """How much larger the recipe makes a parameter's step and bound than other optimizers do."""
+    factor = _RECIPE_FACTORS.get(reading.role, 1.0)
+    if reading.role == "hidden" and reading.fan_out and step_scaling == "mup":
+        # A step's rank is at most its outputs, so it reaches only a part of a longer input side.
+        factor = min(max(reading.fan_in / reading.fan_out, 1.0) ** 0.5, _MOST_FACTOR)
+    # The branches of a deep model do better at up to twice the size that `infer_layout` gives them.
+    depth = math.prod(x.values[0] for x in reading.factors if x.kind == "depth")
+    return factor * min(max(1 / depth, 1.0), _MOST_FACTOR)
 
 
 def piece_labels(sizes: tuple[int, ...], interleave: int) -> np.ndarray:
@@ -65,20 +77,21 @@ class ParamSpec:
         its own.
       in_sizes: the sizes of the pieces into which the flattened in axes are cut.
       out_sizes: the same for the out axes. At most one of the two has several pieces.
-      scale: multiplies the step and the bound alike.
+      interleave: in how many groups the out pieces take turns, such as the heads of a fused QKV
+        that is laid out as (heads, 3, size). It is 1 if each piece lies in one run.
       offset: what the model adds to a gain before using it. Names and rules always give 0.
+      scale: multiplies the step and the bound alike.
+      piece_scales: a further factor on `scale` for each out piece. Empty if they are all alike.
+      recipe_factor: a further factor on `scale` that only `recipe` applies.
       radius: its own radius, or None for the optimizer's.
       lr_multiplier: multiplies the step alone. It includes a rule's single `layer_multiplier`.
+      layer_multipliers: a further factor on the step, for each slice of the first stack axis. Empty
+        if there is none.
+      decay_multiplier: multiplies `weight_decay`, or None if no rule gives one.
       frozen: whether it gets no update.
       constrained: whether clips, decays and spheres act on it.
       step_scaling: that of the `Layout`.
       reason: why it has this role and these axes.
-      interleave: in how many groups the out pieces take turns, such as the heads of a fused QKV
-        that is laid out as (heads, 3, size). It is 1 if each piece lies in one run.
-      piece_scales: a further factor on `scale` for each out piece. Empty if they are all alike.
-      layer_multipliers: a further factor on the step, for each slice of the first stack axis. Empty
-        if there is none.
-      decay_multiplier: multiplies `weight_decay`, or None if no rule gives one.
     """
 
     path: str
@@ -89,27 +102,23 @@ class ParamSpec:
     stack_axes: Axes
     in_sizes: tuple[int, ...]
     out_sizes: tuple[int, ...]
-    scale: float = 1.0
+    interleave: int = 1
     offset: float = 0.0
+    scale: float = 1.0
+    piece_scales: tuple[float, ...] = ()
+    # Leaves with equal specs share a batch, so fields that no step reads are not compared.
+    recipe_factor: float = field(default=1.0, compare=False)
     radius: float | Literal["initial"] | None = None
     lr_multiplier: float = 1.0
+    layer_multipliers: tuple[float, ...] = ()
+    decay_multiplier: float | None = None
     frozen: bool = False
     constrained: bool = True
     step_scaling: StepScaling = "mup"
     reason: str = field(default="", compare=False)
+    # Its entry of the table as the rules left it, for `describe`, `initialize` and the warning.
+    reading: Reading = field(default=Reading((), "bias", (), (), ""), compare=False, repr=False)
     sharding_hint: ShardingHint = field(default=ShardingHint(), compare=False, repr=False)
-    interleave: int = 1
-    piece_scales: tuple[float, ...] = ()
-    # Whether the forward pass was read for it, and the factors found there, as text.
-    traced: bool = field(default=False, compare=False, repr=False)
-    factors: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    preset: bool = field(default=False, compare=False, repr=False)
-    # Why the reading by name may be wrong. Empty if there is no doubt.
-    doubt: str = field(default="", compare=False, repr=False)
-    layer_multipliers: tuple[float, ...] = ()
-    decay_multiplier: float | None = None
-    # The part of `scale` that `infer_layout` gave it for ending a residual branch.
-    depth_factor: float = field(default=1.0, compare=False, repr=False)
 
     @property
     def hidden(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 import jax
 from optax.contrib import MuonDimensionNumbers
 
-from optax_mup._spec.param import Role
+from optax_mup._spec.reading import Role
 from optax_mup._spec.rules import Rule, as_rule, merge, wrong_layout
 from optax_mup._trees import Flat, path_of, prefixes
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from optax_mup import _checks
-from optax_mup._spec.param import Role
+from optax_mup._spec.reading import Role
 
 Split: TypeAlias = int | Sequence[int] | Literal["heads"]
 
@@ -85,6 +85,16 @@ class Rule:
                 value = float(value)
             object.__setattr__(self, name, value)
 
+    @property
+    def settles(self) -> bool:
+        """Whether it says what a parameter is, or freezes it, so that nothing is left to guess."""
+        has_axes = self.in_axes is not None or self.out_axes is not None
+        return bool(self.frozen or self.role or has_axes)
+
+    @property
+    def splits(self) -> bool:
+        return self.split_in is not None or self.split_out is not None
+
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{name}={value!r}' for name, value in given(self).items())})"
 
@@ -93,9 +103,7 @@ def given(rule: Rule) -> dict[str, Any]:
     return {name: value for name, value in vars(rule).items() if value is not None}
 
 
-def settles(rule: Rule) -> bool:
-    """Whether it says what a parameter is, or freezes it, so that nothing is left to guess."""
-    return bool(rule.frozen or rule.role or rule.in_axes is not None or rule.out_axes is not None)
+NO_RULE = Rule()
 
 
 def merge(base: Rule, override: Rule) -> Rule:

@@ -251,8 +251,8 @@ def check_chain(
     probe = {p: size * rng.standard_normal(x.shape, np.float32) for p, x in flat.arrays.items()}
     signs = flatten(scale_by_msign(layout=layout).update(flat.replace(probe), ())[0]).arrays
     with warnings.catch_warnings():
-        # These weights are not going to be trained.
-        warnings.filterwarnings("ignore", "The first step of")
+        # What `init` says of these weights is beside the point: they will not be trained.
+        warnings.simplefilter("ignore", UserWarning)
         prober = Prober(tx, params, extra_args or {})
     _check_wrappers(prober.start)
 

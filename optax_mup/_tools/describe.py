@@ -5,10 +5,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout, doubt_warning, specs_of
+from optax_mup._spec.reading import Factor, FactorKind
 from optax_mup._tables import Text, table
 from optax_mup._trees import flatten
 
-_HEADER = ("parameter", "shape", "role", "in", "out", "stack", "fans", "unit", "why")
+_HEADER = ("parameter", "shape", "role", "in", "out", "stack", "fans", "unit", "recipe", "why")
+
+_CAUSES: dict[FactorKind, str] = {
+    "constant": "the model's constant {:.4g}",
+    "attention": "attention with heads of {:g}",
+    "depth": "a depth of {:g} residual branches",
+    "tied": "logits tied at width {:g}",
+    "beside_tied": "an input that the tied logits share",
+}
 
 _MODEL_DUTIES = """\
 For muP, pass `layout=mup.infer_layout(forward, params, batch)`, or make the model do these:
@@ -32,6 +41,12 @@ def _axes(axes: tuple[int, ...]) -> str:
     return ",".join(map(str, axes)) or "-"
 
 
+def _factor(factor: Factor) -> str:
+    values = factor.values if len(set(factor.values)) > 1 else factor.values[:1]
+    cause = _CAUSES[factor.kind].format(factor.size)
+    return f"x {'/'.join(f'{x:.4g}' for x in values)} for {cause}"
+
+
 def _row(spec: ParamSpec) -> list[str]:
     pieces = spec.pieces
     fans = _distinct(f"{piece.fan_in}->{piece.fan_out}" for piece in pieces)
@@ -39,7 +54,7 @@ def _row(spec: ParamSpec) -> list[str]:
     settings = {
         f"interleaved in {spec.interleave} groups": spec.interleave > 1,
         f"used as {spec.offset:g} + g": spec.offset != 0,
-        **dict.fromkeys(spec.factors, True),
+        **dict.fromkeys(map(_factor, spec.reading.factors), True),
         f"scale {spec.scale:g}": spec.scale != 1,
         f"radius {spec.radius}": spec.radius is not None,
         f"learning rate x {spec.lr_multiplier:g}": spec.lr_multiplier != 1,
@@ -48,7 +63,7 @@ def _row(spec: ParamSpec) -> list[str]:
         f"{spec.step_scaling} step": spec.hidden and spec.step_scaling != "mup",
         "frozen": spec.frozen,
         "unconstrained": not spec.constrained,
-        "in doubt": bool(spec.doubt),
+        "in doubt": bool(spec.reading.doubt),
     }
     return [
         spec.path or "(the array)",
@@ -57,6 +72,7 @@ def _row(spec: ParamSpec) -> list[str]:
         *map(_axes, (spec.in_axes, spec.out_axes, spec.stack_axes)),
         fans if len(pieces) == 1 else f"{len(pieces)} pieces: {fans}",
         _distinct(f"{piece.unit:.4g}" for piece in pieces),
+        _distinct(f"{piece.unit * spec.recipe_factor:.4g}" for piece in pieces),
         "; ".join([spec.reason, *(text for text, applies in settings.items() if applies)]),
     ]
 
@@ -64,8 +80,8 @@ def _row(spec: ParamSpec) -> list[str]:
 def _factors(specs: Iterable[ParamSpec]) -> str:
     paths = collections.defaultdict(list)
     for spec in specs:
-        for factor in spec.factors:
-            paths[factor].append(spec.path)
+        for factor in spec.reading.factors:
+            paths[_factor(factor)].append(spec.path)
     lines = [
         f"- {factor}: {own[0]}" + (f" and {len(own) - 1} more" if own[1:] else "")
         for factor, own in paths.items()
@@ -77,6 +93,9 @@ def _factors(specs: Iterable[ParamSpec]) -> str:
 def describe(params: Any, *, layout: LayoutLike = None) -> str:
     """A table of each parameter's role, axes, fans and unit, with the reason for the choice.
 
+    The unit is the norm of a step at learning rate 1, and of a bound at radius 1. `mup.recipe` uses
+    larger units for some parameters, which the column "recipe" gives.
+
     It reads only shapes, so the result of `jax.eval_shape` will do. With a layout from
     `infer_layout` it shows each muP factor that was found. Otherwise it says which readings by name
     are in doubt, and ends with what the model itself must do.
@@ -84,14 +103,14 @@ def describe(params: Any, *, layout: LayoutLike = None) -> str:
     Example:
       >>> import jax.numpy as jnp, optax_mup as mup
       >>> print(mup.describe({"up": {"kernel": jnp.zeros((8, 32))}}).split("\\n\\n")[0])
-      parameter  shape    role    in  out  stack  fans   unit  why
-      up/kernel  (8, 32)  hidden  0   1    -      8->32  2     a kernel with two axes
+      parameter  shape    role    in  out  stack  fans   unit  recipe  why
+      up/kernel  (8, 32)  hidden  0   1    -      8->32  2     2       a kernel with two axes
     """
     flat, layout = flatten(params), as_layout(layout)
     specs = specs_of(flat, layout)
-    warning = doubt_warning(flat, specs)
+    warning = doubt_warning(specs)
     roles = {spec.role for spec in specs}
-    if any(spec.traced for spec in specs):
+    if any(spec.reading.traced for spec in specs):
         notes = [_factors(specs)]
     else:
         notes = ["" if roles & {"head", "embedding"} else _NO_HEAD, _MODEL_DUTIES]

@@ -18,7 +18,6 @@ from optax_mup._rules.flat import specs_at_init
 from optax_mup._rules.reparametrize import TO_SPECTRAL_NORM, Params, check_radius
 from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout
 from optax_mup._tools import presets
-from optax_mup._tools.erased import erased
 from optax_mup._trees import flatten, replace_in_model
 
 # In units. At a whole unit, a random embedding drowns what the first layers add to it.
@@ -31,7 +30,8 @@ def _blocks_to(weight: Array, bound: Array) -> Fields:
 
 def _is_drawn(spec: ParamSpec) -> bool:
     # A gain with in axes is a depthwise convolution, whose window does need drawing.
-    return spec.trained and bool(spec.in_axes) and spec.radius != "initial" and not spec.preset
+    kept = spec.radius == "initial" or spec.reading.preset
+    return spec.trained and bool(spec.in_axes) and not kept
 
 
 def _placement(x: Any) -> Any:
@@ -67,9 +67,7 @@ def initialize(
     """
     check_radius("initialize", radius)
     flat = flatten(params)
-    every = specs_at_init(
-        flat, as_layout(layout), lambda specs: erased(list(filter(_is_drawn, specs)), flat.arrays)
-    )
+    every = specs_at_init(flat, as_layout(layout))
     specs = list(filter(_is_drawn, every))
     old = {spec.path: flat.arrays[spec.path] for spec in specs}
     for path, x in flat.arrays.items():

@@ -39,7 +39,7 @@ def are_placeholders(arrays: Sequence[Array]) -> Array:
 
 
 def is_scaled(spec: ParamSpec) -> bool:
-    return spec.traced and spec.bounded and spec.scale != 1 and spec.radius != "initial"
+    return spec.reading.traced and spec.bounded and spec.scale != 1 and spec.radius != "initial"
 
 
 def _rescaled(spec: ParamSpec, given: Array) -> Array:

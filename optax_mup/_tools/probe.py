@@ -5,7 +5,6 @@ Constraints name these values in the jaxpr. A copy of that jaxpr gets a callback
 
 import functools
 import json
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,8 +22,6 @@ from optax_mup._trees import flatten
 Arrays = dict[str, np.ndarray]
 # Wrappers such as `apply_if_finite` put a chain inside these primitives.
 _INNER_JAXPRS = {"cond": "branches", "jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr"}
-# The keyword arguments that Optax's own transformations take.
-_OFFERED = ("value", "grad", "value_fn", "obj_fn", "grad_fn")
 _FAR, _MOST_MICRO_STEPS = 16, 4096
 
 
@@ -78,7 +75,8 @@ class Prober:
     """Runs `tx` at fixed weights, and through as many updates as it takes to make one step."""
 
     def __init__(self, tx: Any, params: Any, extra_args: Mapping[str, Any]) -> None:
-        self._flat, self._tx, self._extra = flatten(params), tx, extra_args
+        self._flat, self._extra = flatten(params), extra_args
+        self._tx: Any = optax.with_extra_args_support(tx)
         self._labels: list[str] = []
         self._seen: dict[int, np.ndarray] = {}
         self._update = jax.jit(self._recorded_update)
@@ -90,11 +88,12 @@ class Prober:
         return functools.partial(self._seen.__setitem__, len(self._labels) - 1)
 
     def _plain_update(
-        self, asked: set[str], grads: Arrays, state: Any, weights: Arrays
+        self, offer: bool, grads: Arrays, state: Any, weights: Arrays
     ) -> tuple[Arrays, Any]:
         tree, params = self._flat.replace(grads), self._flat.replace(weights)
 
-        def value_fn(moved: Any, **_: Any) -> Any:
+        # Optax's line searches refuse any keyword that `value_fn` does not take.
+        def value_fn(moved: Any, obj_fn: Any = None, grad_fn: Any = None, **_: Any) -> Any:
             """A bowl that has this gradient, and its bottom one plain gradient step away."""
             steps = {path: x - weights[path] for path, x in flatten(moved).arrays.items()}
             return sum(jnp.sum((grads[path] + x) ** 2) for path, x in steps.items()) / 2
@@ -102,28 +101,29 @@ class Prober:
         def grad_fn(moved: Any, _: Any) -> Any:
             return jax.grad(value_fn)(moved)
 
-        offered = zip(_OFFERED, (value_fn(params), tree, value_fn, value_fn, grad_fn), strict=True)
-        extra = {name: x for name, x in offered if name in asked} | dict(self._extra)
+        offered = {"value": value_fn(params), "grad": tree, "value_fn": value_fn}
+        offered |= {"obj_fn": value_fn, "grad_fn": grad_fn}
+        extra = (offered if offer else {}) | dict(self._extra)
         given = optax.LookaheadParams.init_synced(params) if self._lookahead else params
         steps, state = self._tx.update(tree, state, given, **extra)
         return flatten(steps.fast if self._lookahead else steps).arrays, state
 
-    def _traced(self, asked: set[str], *given: Any) -> tuple[Any, Any]:
-        """Only what the chain asks for is passed, since it may refuse any other argument."""
-        update = functools.partial(self._plain_update, asked)
-        try:
-            return jax.make_jaxpr(update, return_shape=True)(*given)
-        except (TypeError, ValueError) as error:
-            text = str(error)
-            wanted = set(re.findall(r"\w+", text)).intersection(_OFFERED) - asked
-            if wanted and re.search("missing|require|must be provided", text):
-                return self._traced(asked | wanted, *given)
-            if "required keyword-only" in text:
-                raise TypeError(f"{text}. Pass it to `check_chain` in `extra_args`.") from error
-            raise
+    def _traced(self, *given: Any) -> tuple[Any, Any]:
+        """With every keyword that Optax's own transformations take, or else with none of them."""
+        errors = []
+        for offer in (True, False):
+            update = functools.partial(self._plain_update, offer)
+            try:
+                return jax.make_jaxpr(update, return_shape=True)(*given)
+            except TypeError as error:
+                errors.append(error)
+        raise TypeError(
+            f"The chain's `update` failed: {'; '.join(dict.fromkeys(map(str, errors)))}. If it "
+            "needs keyword arguments, pass them to `check_chain` in `extra_args`."
+        ) from errors[0]
 
     def _recorded_update(self, *given: Any) -> tuple[Any, Any]:
-        closed, shapes = self._traced(set(), *given)
+        closed, shapes = self._traced(*given)
         results = jaxpr_as_fun(_with_callbacks(closed, self._callback))(*jax.tree.leaves(given))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

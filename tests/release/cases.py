@@ -2,13 +2,13 @@
 
 Those in `bef351c` hold what that commit made of the optimizers that it added. Those in
 `c7b892f` hold its `record_pickles`, and a run of its trainer under the recipe, stopped at step 10.
+Its `layouts.json` has the layout of each model of `readings.json` that needs one, and its
+`layouts.pickle` some pickled layouts with their JSON and their specs.
 
-Never write those files again: they stand for users' programs and checkpoints. To pin a later
+Never write those files again: they stand for users' checkpoints. To pin a later
 release, give `record` a new folder.
 """
 
-import inspect
-import json
 import pickle
 from pathlib import Path
 
@@ -17,11 +17,8 @@ import numpy as np
 import optax
 
 import optax_mup as mup
-from optax_mup._lab.config import Config
-from optax_mup._lab.train import learner, rules
 from tests import references as ref
 from tests.helpers import stepper
-from tests.spec.reading import specs
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 RATE, STEPS = 0.1, 3
@@ -101,12 +98,6 @@ PICKLED = {
     "injected": lambda: optax.inject_hyperparams(lambda rate: _recipe(learning_rate=rate))(RATE),
     "sso": lambda: mup.sso(RATE, layout=MORE_LAYOUT),
 }
-TRAINER_MODELS = {
-    "plain": {},
-    "scanned": {"scan_layers": True},
-    "split heads": {"split_heads": True},
-    "scanned experts": {"scan_layers": True, "experts": 4},
-}
 
 
 def drawn():
@@ -120,16 +111,6 @@ def gradients(step, shapes=SHAPES):
 
 def named(tree):
     return {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(tree)}
-
-
-def signature(name):
-    parameters = inspect.signature(getattr(mup, name)).parameters.values()
-    return [f"{p.kind.name} {p.name}={p.default!r}" for p in parameters]
-
-
-def trainer_specs(name):
-    config = Config(rule="sso", **TRAINER_MODELS[name])
-    return specs(learner.blank_model(config, 256)[1], rules.layout(config))
 
 
 def record_pickles(folder):
@@ -155,9 +136,3 @@ def record(folder, optimizers):
         for when, tree in (("saved", now), ("next", step(*now, gradients(STEPS)))):
             arrays |= {f"{name} {when}{path}": x for path, x in named(tree).items()}
     np.savez_compressed(folder / "states.npz", **arrays)
-    facts = {
-        "signatures": {name: signature(name) for name in mup.__all__},
-        "config": {key: field.default for key, field in Config.model_fields.items()},
-        "trainer": {name: trainer_specs(name) for name in TRAINER_MODELS},
-    }
-    (folder / "api.json").write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")

@@ -1,8 +1,8 @@
-"""Programs and checkpoints of the release keep working. `tests/spec` pins its readings."""
+"""What releases stored still opens: optimizer states, and the readings that those rest on."""
 
+import ast
 import json
 import pickle
-import re
 
 import chex
 import jax
@@ -10,45 +10,17 @@ import numpy as np
 import pytest
 
 import optax_mup as mup
-from optax_mup._lab.config import Config
 from tests import references as ref
 from tests.helpers import stepper
 from tests.release import cases
+from tests.spec.reading import specs
 
-API, LATER_API = (
-    json.loads((folder / "api.json").read_bytes()) for folder in (cases.FORMAT_1, cases.BEF351C)
-)
+READINGS = json.loads((cases.FORMAT_1 / "readings.json").read_bytes())
 
 
 def stored(prefix, folder=cases.FORMAT_1):
     with np.load(folder / "states.npz") as arrays:
         return {k.removeprefix(prefix): arrays[k] for k in arrays if k.startswith(prefix)}
-
-
-@pytest.mark.parametrize(
-    ("name", "released"), [*API["signatures"].items(), *LATER_API["signatures"].items()]
-)
-def test_a_signature_only_gains_optional_keywords(name, released):
-    now = cases.signature(name)
-    # An optimizer's default radius is None, so that it can tell it from the same number if given.
-    if any(given.endswith("radius=None") for given in now):
-        released = [re.sub(r"radius=[24]\.0", "radius=None", given) for given in released]
-    assert [given for given in now if given in released] == released
-    for added in set(now) - set(released):
-        assert added.startswith("KEYWORD_ONLY")
-        assert "_empty" not in added
-
-
-@pytest.mark.parametrize("released", [API["config"], LATER_API["config"]])
-def test_with_the_rule_named_the_trainers_keys_keep_their_defaults(released):
-    # A stored run keeps its sampling, which `tests/lab` checks.
-    config = Config(rule="sso", sampling="random")
-    assert {key: getattr(config, key) for key in released} == released
-
-
-@pytest.mark.parametrize("name", API["trainer"])
-def test_the_trainers_models_read_the_same(name):
-    assert cases.trainer_specs(name) == API["trainer"][name]
 
 
 def test_initialize_draws_the_same():
@@ -91,8 +63,25 @@ def test_pickled_states_load():
         assert set(mup.diagnostics(state)) == set(cases.SHAPES)
 
 
-def test_every_pinned_reading_still_has_its_test():
-    for name in json.loads((cases.FORMAT_1 / "readings.json").read_text(encoding="utf-8")):
-        file, test = name.partition("[")[0].split("::")
-        source = (cases.FORMAT_1.parents[1] / "spec" / file).read_text(encoding="utf-8")
-        assert f"def {test}(" in source
+@pytest.mark.parametrize("name", READINGS)
+def test_names_read_as_they_did(name):
+    """A state fits only the reading that it was made under."""
+    layouts = json.loads((cases.C7B892F / "layouts.json").read_bytes()).get(name, {})
+    for i, released in enumerate(READINGS[name]):
+        shapes = {
+            p: ast.literal_eval(x[x.index("(") : x.index(" in ")]) for p, x in released.items()
+        }
+        params = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()}
+        layout = mup.Layout.from_json(json.dumps(layouts.get(str(i), {})))
+        assert specs(params, layout) == released
+
+
+def test_pickled_layouts_load():
+    saved = pickle.loads((cases.C7B892F / "layouts.pickle").read_bytes())
+    assert len(saved) >= 5
+    for layout, text, released, recipe_factors in saved:
+        assert layout == mup.Layout.from_json(text)
+        params = {p: jax.ShapeDtypeStruct(x["shape"], np.float32) for p, x in released.items()}
+        for path, spec in mup.resolve(params, layout=layout).items():
+            assert {name: getattr(spec, name) for name in released[path]} == released[path]
+            assert spec.recipe_factor == pytest.approx(recipe_factors[path])

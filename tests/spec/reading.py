@@ -2,9 +2,6 @@
 
 import optax_mup as mup
 
-# The `specs` of each model that the running test has read.
-SEEN = []
-
 
 def specs(params, layout=None):
     """By path, all that decides a parameter's state and the size of its steps."""
@@ -25,7 +22,6 @@ def read(params, layout=None):
         return f"{leaf.role} {''.join(letters)}{pieces}"
 
     leaves = mup.resolve(params, layout=layout).values()
-    SEEN.append(specs(params, layout))
     return {leaf.path.removeprefix("params/"): summary(leaf) for leaf in leaves}
 
 

@@ -17,7 +17,7 @@ from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
 import optax_mup as mup
-from optax_mup._spec.resolve import _infer
+from optax_mup._spec.resolve import _by_names
 from tests.spec.test_nnx import Unnamed
 
 
@@ -101,9 +101,9 @@ def test_json_and_pickle_keep_every_reading():
     for params, layout in models():
         for again in (mup.Layout.from_json(layout.to_json()), pickle.loads(pickle.dumps(layout))):
             assert (again, hash(again)) == (layout, hash(layout))
-            _infer.cache_clear()
+            _by_names.cache_clear()
             found = fields(params, again)
-            _infer.cache_clear()
+            _by_names.cache_clear()
             assert found == fields(params, layout)
 
 
@@ -150,7 +150,10 @@ BAD_FILES = {
     '{"rules": []}': "`rules` must be an object",
     '{"rule": {}}': "unknown key 'rule'. Did you mean 'rules'",
     '{"step_scaling": "muP"}': "`step_scaling` must be one of",
-    '{"format": 3, "new": 0}': "`format` is 3.*Upgrade",
+    '{"format": 4, "new": 0}': "`format` is 4.*Upgrade",
+    '{"table": {"w": {"shape": [2], "role": "gain", "in_axes": []}}}': "`table.w.out_axes`",
+    '{"table": {"w": {"shape": [2], "roles": "gain"}}}': "`table.w` has the unknown key 'roles'",
+    '{"format": 3, "other_width": {"w": 4}}': "`other_width.w` must be a list of sizes",
     '{"model": {"shapes": {"w": [2, -1]}}}': "`model.shapes.w` must be a list of sizes",
     SAVED.replace('"in_axes": [1]', '"in_axes": [2]'): "`model.typed.a.in_axes`",
     '{"dimension_numbers": {"w": 0}}': "`dimension_numbers.w`",
@@ -175,6 +178,21 @@ def test_a_file_and_a_dict_of_rules_are_told_apart():
     assert mup.resolve({"rules": np.ones(2)}, layout={"rules": {"scale": 2}})["rules"].scale == 2
 
 
+def test_a_rule_that_is_typed_into_a_saved_table_amends_it():
+    data = json.loads(mup.Layout(model=PARAMS).to_json())
+    assert (data["format"], data["table"]["head/kernel"]["role"]) == (3, "head")
+    data["rules"] = {"role:head": {"role": "hidden"}}
+    spec = mup.resolve(PARAMS, layout=mup.Layout.from_json(json.dumps(data)))["head/kernel"]
+    assert (spec.role, spec.scale) == ("hidden", 1)
+
+
+def test_a_layout_with_a_table_reads_no_name_when_it_is_used(monkeypatch):
+    layout, expected = mup.Layout(model=PARAMS), fields(PARAMS)
+    _by_names.cache_clear()
+    monkeypatch.delattr("optax_mup._spec.names.words.kind")
+    assert fields(PARAMS, layout) == expected
+
+
 def test_a_function_cannot_be_saved():
     with pytest.raises(ValueError, match="Pass `model=params`"):
         mup.Layout(lambda _: {}).to_json()
@@ -188,16 +206,15 @@ def test_no_weight_outlives_its_owner():
     del model, wider
     gc.collect()
     assert not any(x() is not None for x in alive)
-    assert dataclasses.replace(layout, step_scaling="optax").model == layout.model
 
 
 def test_a_tree_is_inferred_once_for_a_whole_chain():
     rules = {"role:head": {"scale": 4}}
     tx = optax.chain(mup.adamw(0.1, layout=rules), mup.per_matrix(optax.identity(), layout=rules))
-    _infer.cache_clear()
+    _by_names.cache_clear()
     jax.eval_shape(lambda params: tx.update(params, tx.init(params), params), PARAMS)
     # One look-up for each `init` and `update`.
-    assert (_infer.cache_info().misses, _infer.cache_info().hits) == (1, 3)
+    assert (_by_names.cache_info().misses, _by_names.cache_info().hits) == (1, 3)
 
 
 def test_the_cache_tells_trees_apart():

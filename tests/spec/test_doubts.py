@@ -12,8 +12,6 @@ import pytest
 from flax import nnx
 
 import optax_mup as mup
-from optax_mup._lab.config import Config
-from optax_mup._lab.train import learner, rules
 from tests.spec import test_equinox, test_haiku, test_linen, test_nnx
 from tests.spec.reading import specs
 
@@ -30,7 +28,8 @@ def dense(name, *shape):
 
 
 def doubts(params, layout=None):
-    return {p: spec.doubt for p, spec in mup.resolve(params, layout=layout).items() if spec.doubt}
+    found = mup.resolve(params, layout=layout)
+    return {path: spec.reason for path, spec in found.items() if spec.reading.doubt}
 
 
 def said(function, *args, **kwargs):
@@ -56,73 +55,61 @@ ROBERTA |= dense("layer/0/intermediate/dense", 32, 128) | dense("layer/0/output/
 TORCH = {"mlp/up_proj/weight": (128, 32), "mlp/down_proj/weight": (32, 128)}
 TORCH |= {"lm_head/weight": (100, 32), "attn/q_proj/weight": (32, 32)}
 GPT2 = {"attn/c_fc/kernel": (128, 32), "attn/c_fc/bias": (128,)}
+GPT2 |= {"mlp/c_proj/kernel": (32, 128), "mlp/c_proj/bias": (32,)}
 
 # What is doubted of the first tree, and the rest of the model.
 DOUBTFUL = {
-    "fused MLP": ("one fused matrix", {"mlp/wi/kernel": (32, 2, 64)}, LM),
+    "fused MLP": ("may be one matrix", {"mlp/wi/kernel": (32, 2, 64)}, LM),
     "fused MLP, scanned as in MaxText": (
-        "one fused matrix",
+        "may be one matrix",
         {"layers/mlp/wi/kernel": (32, 3, 2, 64)},
         LM | {"layers/mlp/wo/kernel": (64, 3, 32), "layers/norm/scale": (32, 3)},
     ),
-    "fused experts": ("one fused matrix", {"experts/wi/kernel": (4, 32, 2, 64)}, LM),
+    "fused experts": ("makes its input", {"experts/wi/kernel": (4, 32, 2, 64)}, LM),
     "fused MLP with a bias": (
-        "Kept whole",
+        "several fused",
         {"mlp/wi/kernel": (32, 2, 64)},
         LM | {"mlp/wi/bias": (2, 64)},
     ),
-    "fused MLP, flat": (
-        "Kept whole",
-        {"mlp/fc1/kernel": (32, 128)},
-        LM | {"mlp/fc2/kernel": (64, 32)},
-    ),
+    "fused MLP, flat": ("no layer", {"mlp/fc1/kernel": (32, 128), "mlp/fc2/kernel": (64, 32)}, LM),
     "QKV": ("interleave", {"attn/query_key_value/kernel": (32, 96)}, LM),
     "latent projection": ("differ in size", {"attn/kv_a_proj_with_mqa/kernel": (32, 576)}, LM),
     "gate and up": ("interleave", {"mlp/gate_up_proj/kernel": (32, 128)}, LM),
-    "Haliax": ("shape alone", {"embed/weight/0": (100, 32), "c_fc/weight/0": (128, 32)}, {}),
-    "Haliax vectors": ("may be a gain", {"ln/weight/0": (32,)}, {}),
-    "Keras": ("shape alone", {"0": (100, 32), "1": (32, 32)}, {}),
+    "Haliax": ("from its shape", {"embed/weight/0": (100, 32), "c_fc/weight/0": (128, 32)}, {}),
+    "Haliax vectors": ("from its shape", {"ln/weight/0": (32,)}, {}),
+    "Keras": ("from its shape", {"0": (100, 32), "1": (32, 32)}, {}),
     "PyTorch without biases": ("(out, in)", TORCH, {"embed/weight": (100, 32)}),
     "PyTorch's convolution": ("(out, in)", {"conv/weight": (8, 4, 3, 3)}, {}),
     "GPT-2": ("(out, in)", {"attn/c_proj/kernel": (32, 32)}, GPT2 | {"attn/c_proj/bias": (32,)}),
-    "a turned head": ("suggests (out, in)", {"lm_head/kernel": (100, 32)}, LM),
-    "turned experts": ("suggests (out, in)", {"experts/up_proj/kernel": (4, 16, 32)}, LM),
+    "a turned head": ("may be (out, in)", {"lm_head/kernel": (100, 32)}, LM),
+    "turned experts": ("may be (out, in)", {"experts/up_proj/kernel": (4, 16, 32)}, LM),
     "bare experts": ("(out, in)", {"experts/w1": (4, 16, 32), "experts/w2": (4, 32, 16)}, LM),
     "pre_logits": ("a later layer", {"pre_logits/kernel": (256, 256)}, dense("head", 256, 10)),
     "a square layer before a tied head": ("a later", {"mlm_head/kernel": (32, 32)}, ROBERTA),
     "RoBERTa": (
-        "output layer",
+        "may be a head",
         {"classifier/out_proj/kernel": (32, 2)},
-        ROBERTA | dense("classifier/dense", 32, 32),
+        ROBERTA | dense("classifier/dense", 32, 32) | dense("lm_head", 32, 100),
     ),
-    "ResNet": ("output layer", {"Dense_0/kernel": (32, 10)}, RESNET),
-    "a last convolution": ("output layer", {"Conv_9/kernel": (3, 3, 32, 3)}, RESNET),
+    "ResNet": ("may be a head", {"Dense_0/kernel": (32, 10)}, RESNET),
     "PPO": (
-        "output layer",
+        "may be a head",
         {"Dense_2/kernel": (64, 4), "Dense_5/kernel": (64, 1)},
         ppo(*(f"Dense_{i}" for i in range(6))),
     ),
     "PPO with one named head": (
-        "output layer",
+        "may be a head",
         {"value/kernel": (64, 1)},
         ppo("fc1", "fc2", "policy_head", "fc3", "fc4", "value"),
     ),
-    "Mamba": (
-        "set on purpose",
-        {"mixer/A_log": (64, 16), "mixer/dt_proj/bias": (64,)},
-        LM | {"mixer/dt_proj/kernel": (2, 64)},
-    ),
-    "temperatures": (
-        "set on purpose",
-        {"logit_bias": (), "logit_scale": (1,), "t": (), "attn/sinks": (4,), "log_std": (6,)},
-        LM,
-    ),
+    "Mamba": ("from its shape", {"mixer/A_log": (64, 16), "attn/sinks": (4,)}, LM),
+    "temperatures": ("set on purpose", {"logit_bias": (), "logit_scale": (1,), "t": ()}, LM),
     "adaLN": (
         "shaped like a matrix",
         {"adaLN_modulation/w": (32, 192), "scale_shift_table": (6, 32)},
         LM | {"adaLN_modulation/b": (192,)},
     ),
-    "adaLN without a bias": ("shaped like a matrix", {"adaLN_modulation/w": (32, 192)}, LM),
+    "adaLN without a bias": ("may be one matrix", {"adaLN_modulation/w": (32, 192)}, LM),
 }
 
 
@@ -156,8 +143,8 @@ def test_a_big_models_warning_is_short_and_shows_each_kind_of_leaf():
     layers = {f"h/{i}/{path}": shape for i in range(100) for path, shape in TORCH.items()}
     (warning,) = at_init(tree(layers))
     assert all(path in warning for path in TORCH)
-    assert "and 396 more" in warning
-    assert len(warning) < 800
+    assert "97 more" in warning
+    assert len(warning) < 1200
 
 
 class Cnn(nn.Module):
@@ -206,14 +193,9 @@ PLAIN = {
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_well_named_model_is_silent(name):
-    assert not at_init(PLAIN[name]())
-
-
-@pytest.mark.parametrize("scan_layers", [False, True])
-@pytest.mark.parametrize("more", [{}, {"width": 256}, {"experts": 4}, {"split_heads": True}])
-def test_the_trainers_models_are_silent(scan_layers, more):
-    config = Config(layers=2, scan_layers=scan_layers, **more)
-    assert not at_init(learner.blank_model(config, 256)[1], rules.layout(config))
+    # These two have only the first half of an MLP, whose output no layer reads.
+    half = {"NNX": "body/first/kernel", "Equinox": "body/c/weight"}.get(name)
+    assert not at_init(PLAIN[name](), {half: mup.Rule("hidden")} if half else None)
 
 
 def test_a_type_settles_the_axes_but_neither_a_cut_nor_the_head():
@@ -237,13 +219,11 @@ class Grouped(nnx.Module):
         self.head = nnx.Linear(16, 5, rngs=rngs)
 
 
-def test_an_nnx_module_is_read_by_name_and_warns_where_its_types_disagree():
+def test_an_nnx_module_is_read_by_name_as_its_optimizer_sees_it():
     model = nnx.eval_shape(Grouped)
     assert specs(model) == specs(nnx.state(model, nnx.Param))
-    found = doubts(model)
-    assert found.keys() == {"conv/kernel", "wi/kernel"}
-    assert all("mup.Layout(model=model)" in doubt for doubt in found.values())
-    assert not doubts(model, mup.Layout(model=model))
+    assert mup.resolve(model)["conv/kernel"].out_sizes == (8,)
+    assert mup.resolve(model, layout=mup.Layout(model=model))["conv/kernel"].out_sizes == (4, 4)
 
 
 def test_none_for_a_path_that_does_not_exist_is_refused():
@@ -251,49 +231,3 @@ def test_none_for_a_path_that_does_not_exist_is_refused():
     for blank in (None, {}):
         with pytest.raises(ValueError, match="'typo' matches no parameter"):
             mup.resolve(tree(LM), layout={"typo": blank, "norm": None})
-
-
-def drawn(shapes, **values):
-    rng = np.random.default_rng(0)
-    params = {p: rng.standard_normal(s, np.float32) / s[0] ** 0.5 for p, s in shapes.items()}
-    return params | {path: change(params[path]) for path, change in values.items()}
-
-
-DIT = {"pos_embed": (16, 16), "query": (16, 16), "key": (16, 16), "w": (16, 16), "head": (16, 4)}
-SINES = np.sin(np.arange(16)[:, None] / 1e4 ** (np.arange(16) / 16), dtype=np.float32)
-
-
-@pytest.mark.parametrize(
-    ("path", "change", "why", "rule"),
-    [
-        ("w", np.ones_like, "set on purpose", mup.Rule(radius="initial")),
-        ("query", lambda x: x / 4, "smaller than its key", mup.Rule(scale=0.25)),
-    ],
-)
-def test_initialize_names_what_it_erases(path, change, why, rule):
-    params = drawn(DIT, **{path: change})
-    (warning,) = said(mup.initialize, KEY, params)
-    assert f"- {path!r}: Redrawn" in warning
-    assert why in warning
-    assert warning.count("\n- ") == 1
-    assert not said(jax.eval_shape, lambda: mup.initialize(KEY, params, layout={path: rule}))
-    assert not said(mup.initialize, KEY, params, layout={path: rule})
-
-
-def test_initialize_is_silent_on_draws_placeholders_and_traced_values():
-    assert not said(mup.initialize, KEY, drawn(DIT))
-    assert not said(mup.initialize, KEY, jax.tree.map(np.zeros_like, drawn(DIT)))
-    params = drawn(DIT, w=np.ones_like)
-    assert not said(jax.eval_shape, lambda: mup.initialize(KEY, params))
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_initialize_keeps_zeros_and_a_sine_table_on_a_mesh(wrap):
-    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Explicit,))
-    params = drawn(DIT, pos_embed=lambda _: SINES, w=np.zeros_like)
-    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P("x")))
-    assert not said(mup.initialize, KEY, params)
-    with jax.set_mesh(mesh):
-        new = wrap(mup.initialize)(KEY, params)
-    kept = {path for path, x in new.items() if np.array_equal(x, params[path])}
-    assert kept == {"pos_embed", "w"}

@@ -86,7 +86,7 @@ def test_a_tied_head_draws_a_warning_that_a_rule_ends():
 @pytest.mark.parametrize("how", [{}, {"biased": False}, {"biased": False, "scan_axis": 0}], ids=str)
 def test_a_vocabulary_as_large_as_the_width_needs_another_width(how):
     params, wider = (shapes(Transformer(width, vocabulary=16, **how)) for width in (16, 32))
-    with pytest.raises(ValueError, match=r"'params/Dense_0/kernel': mup.Rule\(role='head'\)"):
+    with pytest.raises(ValueError, match=r"'params/Dense_0/kernel': mup.Rule\(role='head'"):
         read(params)
     assert read(params, mup.Layout(other_width=wider)) == read(shapes(Transformer(**how)))
 
@@ -133,7 +133,7 @@ def test_one_channel_per_group_is_read_or_refused():
 
     mixer = compact(lambda _, x: nn.Conv(256, (4,), feature_group_count=256)(nn.Dense(256)(x)))
     params = shapes(mixer, jnp.zeros((1, 6, 8)))
-    with pytest.raises(ValueError, match=r"\(4, 1, 256\).*may be depthwise.*Rule\(role='gain'"):
+    with pytest.raises(ValueError, match=r"(?s)\(4, 1, 256\).*may be depthwise.*Rule\(role='gain'"):
         read(params)
     rule = mup.Rule("gain", in_axes=(0, 1), out_axes=2)
     assert read(params, {"Conv_0/kernel": rule})["Conv_0/kernel"] == "gain iio"
@@ -159,7 +159,7 @@ def test_experts_inside_scanned_layers(biased):
 
 def test_a_bare_kernel_of_rank_three_is_refused_with_its_rule():
     model = compact(lambda _, x: nn.DenseGeneral((3, 5), use_bias=False)(x))
-    with pytest.raises(ValueError, match=r"Cannot tell.*\(16, 3, 5\).*layout=\{'params/DenseG"):
+    with pytest.raises(ValueError, match=r"(?s)Cannot tell.*\(16, 3, 5\).*layout=\{'params/DenseG"):
         read(shapes(model, jnp.zeros((1, 16))))
 
 
@@ -171,7 +171,7 @@ def test_fused_projections_are_split_by_name_or_refused():
 
     found = without_biases(read(shapes(compact(body), jnp.zeros((1, 16)))))
     assert list(found.values()) == ["hidden io/2", "hidden iooo/3", "hidden io/3"]
-    with pytest.raises(ValueError, match=r"fused.*split_out"):
+    with pytest.raises(ValueError, match=r"3 pieces.*split_out"):
         read(shapes(compact(lambda m, x: body(m, x, qkv=24)), jnp.zeros((1, 16))))
 
 

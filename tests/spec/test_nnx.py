@@ -44,7 +44,8 @@ def test_a_transformer_reads_the_same_as_a_module_and_as_its_state(scanned, bias
     assert read(state, layout) == expected
     typed, named = (mup.resolve(state, layout=given) for given in (layout, None))
     for path, kind in (("body/first/kernel", "Linear"), ("body/mix/out/kernel", "LinearGeneral")):
-        assert typed[path].reason == f"kernel of a {kind}" != named[path].reason
+        assert typed[path].reason.split(";")[0] == f"kernel of a {kind}"
+        assert kind not in named[path].reason
 
 
 class Unnamed(nnx.Module):
@@ -60,7 +61,7 @@ class Unnamed(nnx.Module):
 
 def test_module_types_settle_what_names_cannot():
     model = nnx.eval_shape(Unnamed)
-    with pytest.raises(ValueError, match=r"Cannot tell.*Layout\(model="):
+    with pytest.raises(ValueError, match=r"(?s)Cannot tell.*Layout\(model="):
         read(nnx.state(model, nnx.Param))
     assert read(nnx.state(model, nnx.Param), mup.Layout(model=model)) == {
         "a/kernel": "hidden iio",

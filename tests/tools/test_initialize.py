@@ -74,3 +74,15 @@ def test_reparametrize_clips_other_roles_and_survives_zeros():
     assert not seen["w"].any()
     assert np.isfinite(grads["w"]).all()
     np.testing.assert_array_equal(grads["bias"], 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_zeros_and_a_sine_table_are_kept_on_a_mesh(wrap):
+    sines = np.sin(np.arange(16)[:, None] / 1e4 ** (np.arange(16) / 16), dtype=np.float32)
+    params = {"pos_embed": sines, "w": np.zeros_like(sines), "head": ref.gaussian(16, 4)}
+    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Explicit,))
+    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh):
+        new = wrap(mup.initialize)(jax.random.key(0), params)
+    kept = {path for path, x in new.items() if np.array_equal(x, params[path])}
+    assert kept == {"pos_embed", "w"}

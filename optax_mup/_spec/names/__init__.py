@@ -1,1 +1,1 @@
-"""Infers roles and axes from names, sibling leaves, layer types and a second width."""
+"""Guesses a layout's table from names, sibling leaves, layer types and a second width."""

@@ -5,35 +5,31 @@ import re
 from collections.abc import Mapping
 
 from optax_mup._spec.names import words
-from optax_mup._spec.names.evidence import Reading, Shapes, Unclear, fan
-from optax_mup._spec.rules import Rule
+from optax_mup._spec.names.shapes import Shapes
+from optax_mup._spec.reading import Reading
+from optax_mup._spec.rules import NO_RULE, Rule
 
 
-def token_tables(readings: Mapping[str, Reading | Unclear]) -> dict[str, Reading]:
-    return {
-        path: reading
-        for path, reading in readings.items()
-        if isinstance(reading, Reading)
-        and reading.role == "embedding"
-        and not words.is_position_table(path)
-    }
+def token_tables(readings: Mapping[str, Reading]) -> dict[str, Reading]:
+    tables = {path: reading for path, reading in readings.items() if reading.role == "embedding"}
+    return {path: reading for path, reading in tables.items() if not words.is_position_table(path)}
 
 
 def read_heads(
-    shapes: Shapes, readings: Mapping[str, Reading | Unclear], settled: Mapping[str, Rule]
-) -> dict[str, Reading | Unclear]:
-    """New readings for the heads. `settled` holds the user's rules."""
-    matrices = {
-        path: reading
-        for path, reading in readings.items()
-        if isinstance(reading, Reading) and reading.role == "hidden"
-    }
-    free = [path for path in matrices if settled.get(path, Rule()).role is None]
+    shapes: Shapes, readings: Mapping[str, Reading], rules: Mapping[str, Rule]
+) -> dict[str, Reading]:
+    """New readings for the matrices that are heads, or that may be."""
+    matrices = {path: reading for path, reading in readings.items() if reading.role == "hidden"}
+    free = [path for path in matrices if rules.get(path, NO_RULE).role is None]
 
     def head(path: str, reason: str) -> Reading:
         return matrices[path]._replace(role="head", reason=reason)
 
-    heads: dict[str, Reading | Unclear] = {}
+    def perhaps(paths: list[str], reason: str) -> dict[str, Reading]:
+        reason += "; if it is no head, give it the role 'hidden'"
+        return {path: head(path, reason)._replace(doubt="unknown_role") for path in paths}
+
+    heads = {}
     for path in free:
         reading = matrices[path]
         if words.is_head(path):
@@ -45,36 +41,24 @@ def read_heads(
         ):
             heads[path] = head(path, "maps a width to a fixed size")
     elsewhere = any(map(words.is_head, shapes.masked))
-    if heads or elsewhere or shapes.other or any(r.role == "head" for r in settled.values()):
+    if heads or elsewhere or shapes.other or any(r.role == "head" for r in rules.values()):
         return heads
 
     last = _could_be_last(shapes, matrices, free)
     by_fans = collections.defaultdict(list)
     for path in last:
-        by_fans[_fans(shapes, matrices, path)].append(path)
+        by_fans[matrices[path].fan_in, matrices[path].fan_out].append(path)
     for table, reading in token_tables(readings).items():
-        shape = shapes.of[table]
-        vocabulary, width = fan(shape, reading.in_axes), fan(shape, reading.out_axes)
+        vocabulary, width = reading.fan_in, reading.fan_out
         mirrors = by_fans[width, vocabulary]
         if len(mirrors) == 1 and vocabulary != width:
             heads[mirrors[0]] = head(mirrors[0], f"maps back to the vocabulary of {table}")
         else:
-            doubt = f"it has the shape of a head for {table}, but so would a hidden layer"
-            heads |= dict.fromkeys(mirrors, _head_or_hidden(doubt))
+            heads |= perhaps(mirrors, f"it has the shape of a head for {table}")
     for table in shapes.masked:
         if shapes.kinds[table] == "embedding" and not words.is_position_table(table):
-            heads |= dict.fromkeys(last, _head_or_hidden(f"it may be the head for {table}"))
-            break
+            return heads | perhaps(last, f"it may be the head for {table}")
     return heads
-
-
-def _head_or_hidden(doubt: str) -> Unclear:
-    return Unclear(f"{doubt}; if it is no head, give it the role 'hidden'", Rule("head"))
-
-
-def _fans(shapes: Shapes, matrices: Mapping[str, Reading], path: str) -> tuple[int, int]:
-    shape, reading = shapes.of[path], matrices[path]
-    return fan(shape, reading.in_axes), fan(shape, reading.out_axes)
 
 
 def _numbered(path: str) -> tuple[str, int]:
@@ -85,19 +69,18 @@ def _numbered(path: str) -> tuple[str, int]:
 
 def _could_be_last(shapes: Shapes, matrices: Mapping[str, Reading], paths: list[str]) -> list[str]:
     """Those that are outside the model's blocks, and whose output no later layer could read."""
-    inputs = {_fans(shapes, matrices, other)[0] for other in matrices}
+    inputs = {other.fan_in for other in matrices.values()}
     weights = [*matrices, *(p for p in shapes.masked if shapes.kinds[p] == "kernel")]
     # Haiku leaves the first of a series unnumbered, and so without the underscore.
     highest = {s.rstrip("_"): n for s, n in sorted(map(_numbered, weights), key=lambda x: x[1])}
 
     def could_be(path: str) -> bool:
         reading = matrices[path]
-        stacked = len(reading.in_axes + reading.out_axes) < len(shapes.of[path])
         enclosing = words.scope(words.layer_of(path))
-        if stacked or words.is_inner(path) or re.search(r"\d", enclosing):
+        if reading.stack_axes or words.is_inner(path) or re.search(r"\d", enclosing):
             return False
         # Numbers give the order of construction, where `Dense(V)(Dense(D)(x))` has its head first.
-        if not shapes.masked and _fans(shapes, matrices, path)[1] not in inputs:
+        if not shapes.masked and reading.fan_out not in inputs:
             return True
         series, number = _numbered(path)
         return number == highest[series.rstrip("_")]

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optax_mup._spec.names.evidence import Reading, sizes
-from optax_mup._spec.param import Axes, Role, Shape
+from optax_mup._spec.reading import Axes, Reading, Role, Shape, sizes
 from optax_mup._trees import is_a, nnx_of, path_of
 
 
@@ -88,8 +87,8 @@ def _own_axes(shape: Shape, known: _Known) -> Axes | None:
     return None
 
 
-def read_modules(model: Any, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Reading, int]]:
-    """Each path that a layer's type settles, its reading, and its number of pieces."""
+def read_modules(model: Any, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Reading]]:
+    """Each path that a layer's type settles, with its reading."""
     for scope, layer, parameters in _layers(model):
         for known in parameters:
             path = f"{scope}/{known.name}".lstrip("/")
@@ -98,4 +97,6 @@ def read_modules(model: Any, shapes: Mapping[str, Shape]) -> Iterator[tuple[str,
             depthwise = "depthwise " if known.role == "gain" and known.in_axes else ""
             reason = f"{known.name} of a {depthwise}{type(layer).__name__}"
             in_axes, out_axes = sizes(axes, known.in_axes), sizes(axes, known.out_axes)
-            yield path, Reading(known.role, in_axes, out_axes, reason), known.pieces
+            reading = Reading(shapes[path], known.role, in_axes, out_axes, reason)
+            pieces = (reading.fan_out // known.pieces,) * known.pieces if known.pieces > 1 else ()
+            yield path, reading._replace(out_sizes=pieces)

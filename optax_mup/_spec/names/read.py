@@ -1,77 +1,106 @@
-"""Reads a whole model: layer types first, then names, with the user's rules over both."""
+"""Fills a layout's table by names, in passes: each leaf alone, the heads, the biases, the cuts."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from optax_mup._spec.names import axes, heads
-from optax_mup._spec.names.evidence import Reading, Shapes, Unclear
-from optax_mup._spec.param import Axes, Shape
-from optax_mup._spec.rules import Rule, merge
+from optax_mup._spec.amend import with_role_and_axes
+from optax_mup._spec.names import axes, words
+from optax_mup._spec.names.doubts import mark_guesses
+from optax_mup._spec.names.heads import read_heads
+from optax_mup._spec.names.modules import read_modules
+from optax_mup._spec.names.shapes import Shapes
+from optax_mup._spec.names.stacks import with_own_axes
+from optax_mup._spec.patterns import Patterns, match
+from optax_mup._spec.reading import Reading, Shape, Table
+from optax_mup._spec.rules import NO_RULE
+from optax_mup._trees import Flat, nnx_of
 
-NO_RULE = Rule()
+
+class Outline(NamedTuple):
+    """All that names go by. It can be hashed, and holds no array."""
+
+    shapes: tuple[tuple[str, Shape], ...]
+    # The paths that `optax.masked` or `optax.partition` has hidden.
+    masked: tuple[str, ...]
+    # What Equinox and NNX layer types, or the forward pass, have already shown of some paths.
+    known: tuple[tuple[str, Reading], ...]
 
 
-def read(
-    shapes: Shapes,
-    typed: Mapping[str, Reading],
-    rules: Mapping[str, Rule],
-    traced: Collection[str] = (),
-) -> dict[str, Reading | Unclear]:
-    """`traced` are the paths of `typed` that the forward pass settled, whatever their names.
+def outline(flat: Flat, model: Any = None) -> Outline:
+    """`model` is what `flat` was made from, which shows layer types if it is an NNX module."""
+    shapes = {path: tuple(array.shape) for path, array in flat.arrays.items()}
+    layers = model if nnx_of(model) else flat.tree if flat.has_equinox else None
+    return Outline(tuple(shapes.items()), flat.masked, tuple(read_modules(layers, shapes)))
 
-    Unless that is all of them, `shapes` must come from `stacks.with_own_axes`.
+
+def read_names(model: Outline, patterns: Patterns, other: Mapping[str, Shape]) -> Table:
+    """`other` holds the shapes at another width, if there are any. Traced readings stay as given.
+
+    A leaf is read from its neighbours too, so the roles and axes that rules give to paths count as
+    evidence here. That is how a rule for a kernel settles its bias.
     """
-    biases = [path for path in shapes.of if shapes.kinds[path] == "bias" and path not in typed]
+    known, own = dict(model.known), dict(model.shapes)
+    _check_other_width(own, other)
+    shapes = with_own_axes(Shapes(own, dict.fromkeys(model.masked), other))
+    rules = match(patterns, [*own, *model.masked], {})
 
-    def ruled(path: str, reading: Reading | Unclear) -> Reading | Unclear:
-        return _apply(path, shapes.of[path], reading, rules.get(path, NO_RULE))
+    def ruled(path: str, reading: Reading) -> Reading:
+        return with_role_and_axes(path, reading, rules.get(path, NO_RULE))
 
+    biases = {path for path in own if shapes.kinds[path] == "bias" and path not in known}
     readings = {
-        path: ruled(path, typed.get(path) or axes.read_leaf(shapes, path))
-        for path in shapes.of.keys() - set(biases)
+        path: ruled(path, known.get(path) or axes.read_leaf(shapes, path))
+        for path in sorted(own.keys() - biases)
     }
-    readings = dict(sorted(readings.items()))
-    if len(traced) < len(shapes.of):
-        found = heads.read_heads(shapes, readings, rules)
-        readings |= {path: reading for path, reading in found.items() if path not in traced}
-    # Biases come last, so that one rule for a kernel settles its bias too.
+    readings |= read_heads(shapes, {p: x for p, x in readings.items() if not x.doubt}, rules)
     for path in biases:
         kernel = readings.get(shapes.kernel_of.get(path, ""))
-        kernel = kernel if isinstance(kernel, Reading) else None
+        kernel = None if kernel is None or kernel.doubt else kernel
         readings[path] = ruled(path, axes.read_bias(shapes, path, kernel))
-    return readings
+    for path, reading in readings.items():
+        rule = rules.get(path, NO_RULE)
+        if reading.role == "hidden" and not (reading.doubt or rule.splits or rule.frozen):
+            readings[path] = _cut(path, reading, len(known[path].out_sizes) if path in known else 0)
+        else:
+            readings[path] = reading._replace(out_sizes=())
+    readings |= mark_guesses(shapes, readings, rules, known)
+    readings |= {path: reading for path, reading in known.items() if reading.traced}
+    return {**{path: readings[path] for path in own}, **dict.fromkeys(model.masked)}
 
 
-def _axes(path: str, shape: Shape, given: int | Sequence[int] | None) -> Axes:
-    listed = () if given is None else given if isinstance(given, Sequence) else (given,)
-    for axis in listed:
-        if axis not in range(-len(shape), len(shape)):
+def _check_other_width(own: Mapping[str, Shape], other: Mapping[str, Shape]) -> None:
+    for path, shape in own.items() if other else ():
+        if path not in other or len(other[path]) != len(shape):
             raise ValueError(
-                f"The rule for {path!r} names axis {axis!r}, but its shape is {shape}. Correct the "
-                "axis, or narrow the pattern."
+                f"`other_width` has no parameter {path!r} with {len(shape)} axes. It must be the "
+                "same model, with the same depth, at another width."
             )
-    return tuple(axis % len(shape) for axis in listed)
+    if other and all(other[path] == shape for path, shape in own.items()):
+        raise ValueError("`other_width` has the model's own shapes. Build it at another width.")
 
 
-def _apply(path: str, shape: Shape, reading: Reading | Unclear, rule: Rule) -> Reading | Unclear:
-    """The reading with the rule's role and axes."""
-    in_axes, out_axes = _axes(path, shape, rule.in_axes), _axes(path, shape, rule.out_axes)
-    if rule.role is None and not in_axes + out_axes:
+def _cut(path: str, reading: Reading, groups: int) -> Reading:
+    """Cuts a matrix that holds several projections, or the `groups` that its layer's type shows.
+
+    Orthogonalised whole, the projection with the largest gradient would take the whole step.
+    """
+    parts = groups or words.fused_parts(path)
+    if parts == 1:
         return reading
-    known = reading if isinstance(reading, Reading) else None
-    keeps_role = known and (known.role not in ("gain", "bias")) == bool(in_axes)
-    role = rule.role or (known.role if known and keeps_role else "hidden")
-    vector = role in ("gain", "bias")
-    if not in_axes + out_axes:
-        if known and (known.role == role or (not vector and known.in_axes)):
-            in_axes, out_axes = known.in_axes, known.out_axes
-        elif vector:
-            out_axes = known.out_axes if known and not known.in_axes else (len(shape) - 1,)
-        elif len(shape) == 2:
-            in_axes, out_axes = (0,), (1,)
-        elif isinstance(reading, Unclear) and reading.rule.in_axes is not None:
-            return reading._replace(rule=merge(reading.rule, Rule(role)))
-    wrong = (role == "bias" and in_axes) or (not vector and not (in_axes and out_axes))
-    if wrong or len(set(in_axes + out_axes)) < len(in_axes + out_axes):
-        needs = "`out_axes` alone" if role == "bias" else "distinct `in_axes` and `out_axes`"
-        raise ValueError(f"The rule for {path!r} (shape {shape}, role {role!r}) needs {needs}.")
-    return Reading(role, in_axes, out_axes, "set by a rule")
+    cut = reading._replace(out_sizes=(reading.fan_out // parts,) * parts)
+    if groups:
+        return cut._replace(reason=f"{reading.reason}; its type shows {parts} pieces")
+    reason = f"{reading.reason}; its name shows {parts} pieces"
+    if len(reading.out_axes) > 1:
+        clear = reading.shape[reading.out_axes[0]] == parts
+        # An axis of its own for gate and up leaves nothing to guess.
+        if clear and words.layer_has(path, "gate"):
+            return cut._replace(reason=reason)
+    else:
+        # With grouped queries, the three parts of a QKV are unequal.
+        clear = reading.fan_out == 3 * reading.fan_in if parts == 3 else reading.fan_out % 2 == 0
+    if clear:
+        reason += ", taken as equal runs, though they may interleave or differ in size"
+        return cut._replace(reason=reason, doubt="guessed_cut")
+    reason += f", but not their sizes; `split_out` takes sizes that add up to {reading.fan_out}"
+    return reading._replace(reason=f"{reason}, or 1 to keep it whole", doubt="unknown_cut")

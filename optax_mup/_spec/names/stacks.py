@@ -7,8 +7,8 @@ so a scope counts as stacked only if something in it cannot be explained otherwi
 import dataclasses
 
 from optax_mup._spec.names import words
-from optax_mup._spec.names.evidence import Shapes, sizes, squeezed
-from optax_mup._spec.param import Shape
+from optax_mup._spec.names.shapes import Shapes, squeezed
+from optax_mup._spec.reading import Shape, sizes
 
 # Flax stacks on axis 0 by default, and MaxText on axis 1.
 _POSITIONS = (0, 1)

@@ -1,11 +1,8 @@
 """What the names in a path say. Every naming convention that inference knows is in this file."""
 
 import functools
-import itertools
 import re
 from typing import Literal
-
-from optax_mup._spec.param import ShardingHint
 
 Kind = Literal["kernel", "embedding", "gain", "bias"]
 
@@ -49,7 +46,7 @@ def _layer_words(path: str) -> set[str]:
 
 
 def kind(path: str, rank: int | None) -> Kind | None:
-    """`rank` counts axes longer than 1, and is None for a masked leaf."""
+    """`rank` is None for a masked leaf."""
     own, layer = split(own_name(path)), _layer_words(path)
     if own and (own[0] in _BIAS or own[-1] == "bias") and not set(own) & _POSITION:
         return "bias"
@@ -126,11 +123,6 @@ def is_stack(scope: str) -> bool:
     return bool(set(split(own_name(scope))) & _STACK)
 
 
-def sharding_hint(path: str) -> ShardingHint:
-    """The same parameter of every layer has one path, but for its numbers."""
-    return ShardingHint(re.sub(r"\d+", "", path), bool(re.search("expert|moe", path, re.I)))
-
-
 def fused_parts(path: str) -> int:
     """How many projections the layer's name says that it holds."""
     layer = _layer_words(path)
@@ -139,77 +131,9 @@ def fused_parts(path: str) -> int:
     return 2 if "kv" in layer or layer >= {"gate", "up"} else 1
 
 
-# The words below decide no reading. They only raise doubts, and shape the rules that are suggested.
-
-_SET_VALUE = {"log", "logit", "logstd", "logvar", "dt", "temperature", "temp", "tau", "sink"}
-_SET_VALUE |= {"sinks", "decay", "lambda", "freq", "freqs", "mean", "var", "variance"}
-_OUTPUT = {"actor", "critic", "policy", "value", "out", "output", "outputs", "score", "head"}
-_READS = {"up", "gate", "gating", "wi", "in"}
-_WRITES = {"down", "vec"} | _OUT
-
-
-def unwrapped(path: str) -> str:
-    """Without the index that a wrapper such as Haliax's named array adds."""
-    return path.removesuffix("/0")
-
-
 def has(path: str, *wanted: str) -> bool:
     return not set(split(path)).isdisjoint(wanted)
 
 
 def layer_has(path: str, *wanted: str) -> bool:
     return not _layer_words(path).isdisjoint(wanted)
-
-
-def is_set_value(path: str) -> bool:
-    """Whether it is named as a number that means something as it is, as a temperature does."""
-    return bool(_layer_words(path) & _SET_VALUE)
-
-
-def is_plain_gain(path: str) -> bool:
-    return bool(set(split(own_name(path))[-1:]) & _GAIN)
-
-
-def is_attention(path: str) -> bool:
-    return has(path, *_ATTENTION)
-
-
-def is_output(path: str) -> bool:
-    """Whether a name on its path could be that of one of the model's outputs."""
-    return has(path, *_OUTPUT, *_HEAD)
-
-
-def is_in_named_stack(path: str) -> bool:
-    """ "layers/up" is, but "layers/3/up" and "layers_3/up" are in lists."""
-    parts = path.split("/")
-    return has(path, "scan", "scanned", "vmap") or any(
-        is_stack(part) and not has(part, "experts") and not re.search(r"\d", part + child[:1])
-        for part, child in itertools.pairwise(parts)
-    )
-
-
-def projects_to_heads(path: str) -> bool:
-    return bool(_layer_words(path) & _QKV)
-
-
-def reads_stream(path: str) -> bool | None:
-    """True for a layer that reads the residual stream, and False for one that writes to it."""
-    layer = _layer_words(path)
-    return not layer & _WRITES if layer & (_READS | _QKV | _WRITES) else None
-
-
-def numbered_layers(path: str) -> list[str]:
-    """The paths of "w1", "w2" and "w3", if it is one of them, and likewise for "fc1"."""
-    match = re.fullmatch(r"((?:.*/)?(?:w|fc)_?)[123](/\D*0?)?", path)
-    return [f"{match[1]}{number}{match[2] or ''}" for number in "123"] if match else []
-
-
-def key_path(path: str) -> str | None:
-    """Where the key kernel would be, if this is named as a query kernel."""
-    layer = layer_of(path)
-    name, found = re.subn(
-        r"(?<![a-z])(w?)(query|q)(?![a-z])",
-        lambda match: match[1] + ("key" if match[2] == "query" else "k"),
-        own_name(layer),
-    )
-    return layer.removesuffix(own_name(layer)) + name + path[len(layer) :] if found else None

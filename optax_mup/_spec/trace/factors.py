@@ -8,8 +8,8 @@ import collections
 import math
 from collections.abc import Mapping
 
-from optax_mup._spec.names.evidence import fan
 from optax_mup._spec.param import DEFAULT_SCALES
+from optax_mup._spec.reading import Factor, FactorKind, fan
 from optax_mup._spec.trace import ops, views
 from optax_mup._spec.trace.attention import Attention, paired
 from optax_mup._spec.trace.graph import Node
@@ -18,12 +18,18 @@ from optax_mup._spec.trace.outputs import Pieces
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._spec.trace.sources import Source, find_sources
 from optax_mup._spec.trace.uses import Use
-from optax_mup._spec.traced import BRANCHES, Factor, Traced
 
 # The sizes at which a model's usual attention scale, and its unscaled branches, are left as they
 # are. docs/results.md has the runs behind them.
 BASE_HEAD_SIZE = 32
 BASE_BRANCHES = 4
+
+# What a factor is for: its `kind` and its `size`.
+_Cause = tuple[FactorKind, float]
+
+
+def _rounded(x: float) -> float:
+    return float(f"{x:.6g}")
 
 
 class Factors:
@@ -31,9 +37,9 @@ class Factors:
 
     def __init__(self, roles: Roles, ruled: Mapping[str, float]) -> None:
         self._roles, self._ruled, self._sources = roles, ruled, find_sources(roles)
-        self._traced = {path: x for path, x in roles.found.items() if isinstance(x, Traced)}
-        # By path and piece, each factor by its name.
-        self._found: dict[tuple[str, int], dict[str, float]] = collections.defaultdict(dict)
+        self._traced = roles.found
+        # By path and piece, each factor by its cause.
+        self._found: dict[tuple[str, int], dict[_Cause, float]] = collections.defaultdict(dict)
         # The factors that no parameter can hold.
         self.missed: list[str] = []
         self._cancel_constants()
@@ -47,10 +53,10 @@ class Factors:
 
     def of(self, path: str) -> tuple[Factor, ...]:
         each = [self._found.get((path, i), {}) for i in range(self._count(path))]
-        names = dict.fromkeys(name for own in each for name in own)
+        causes = dict.fromkeys(cause for own in each for cause in own)
         # Rounded, so that pieces and layers that should be alike are, whatever way led to them.
-        found = ((n, tuple(float(f"{own.get(n, 1):.6g}") for own in each)) for n in names)
-        return tuple((name, own) for name, own in found if set(own) != {1})
+        found = (Factor(*c, tuple(_rounded(own.get(c, 1)) for own in each)) for c in causes)
+        return tuple(factor for factor in found if set(factor.values) != {1})
 
     def size(self, node: Node) -> float | None:
         """What the scales and the model's constants make of an activation that is otherwise 1."""
@@ -149,9 +155,9 @@ class Factors:
             constants.setdefault(use.path, multiplier * abs(use.held.multiplier))
         for path, constant in constants.items():
             for piece in range(self._count(path)):
-                self._found[path, piece][f"the model's constant {constant:.4g}"] = 1 / constant
+                self._found[path, piece]["constant", _rounded(constant)] = 1 / constant
 
-    def _scale(self, node: Node, size: float, name: str) -> bool:
+    def _scale(self, node: Node, size: float, cause: _Cause) -> bool:
         """Scales the parameters behind an activation so that it has this size."""
         sources = self._sources.get(node, {})
         for use, source in sources.items() if None not in sources else ():
@@ -159,9 +165,9 @@ class Factors:
             for piece in self._pieces(use, source):
                 own = self._found[use.path, piece]
                 # The model's own constants are part of this factor.
-                for key in [key for key in own if key.startswith("the model's") or key == name]:
+                for key in [key for key in own if key[0] == "constant" or key == cause]:
                     del own[key]
-                own[name] = size / source.multiplier / math.prod(own.values())
+                own[cause] = size / source.multiplier / math.prod(own.values())
         return bool(sources) and None not in sources
 
     def _miss(self, node: Node, size: float, what: str) -> None:
@@ -184,24 +190,25 @@ class Factors:
                     f"multiply the branches of its `while_loop` by {BASE_BRANCHES} / their number"
                 )
                 continue
-            name, size = f"a depth of {length} {BRANCHES}", BASE_BRANCHES / length
-            if not self._scale(residual.branch, size, name):
+            cause: _Cause = ("depth", length)
+            size = BASE_BRANCHES / length
+            if not self._scale(residual.branch, size, cause):
                 self._miss(residual.branch, size, "a residual branch")
             # In `x + h @ w + b`, the bias is added only after the sum.
             for use in (own for user in node.users for own in uses.by_node(user, "bias")):
                 if self._traced[use.path].role == "bias" and not self._traced[use.path].preset:
-                    self._found[use.path, 0][name] = size
+                    self._found[use.path, 0][cause] = size
 
     def _scale_attention(self, attention: Attention) -> None:
         query, key, _, head_size, _, multiplier, _ = attention
         wanted = math.sqrt(BASE_HEAD_SIZE) / head_size / multiplier
-        name = f"attention with heads of {head_size}"
+        cause: _Cause = ("attention", head_size)
         if self._setters(query) & self._setters(key):
             ratio = (self.size(query) or 1) / (self.size(key) or 1)
-            done = self._scale(query, math.sqrt(wanted * ratio), name)
+            done = self._scale(query, math.sqrt(wanted * ratio), cause)
         else:
             pairs = ((query, key), (key, query))
-            done = any(self._scale(a, wanted / (self.size(b) or 1), name) for a, b in pairs)
+            done = any(self._scale(a, wanted / (self.size(b) or 1), cause) for a, b in pairs)
         if not done:
             self._miss(query, wanted / (self.size(key) or 1), "the attention logits")
 
@@ -218,9 +225,9 @@ class Factors:
             if own.operand and self._traced[own.path].role != "embedding"
         ]
         before = {own: self.size(node) for own, node in readers}
-        if not self._scale(use.operand, wanted, f"logits tied at width {width}"):
+        if not self._scale(use.operand, wanted, ("tied", width)):
             self._miss(use.operand, wanted, "the tied logits")
         for own, node in readers:
             ratio = (before[own] or 1) / (self.size(node) or 1)
             for piece in range(self._count(own.path)) if ratio != 1 else ():
-                self._found[own.path, piece]["an input that the tied logits share"] = ratio
+                self._found[own.path, piece]["beside_tied", width] = ratio

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from optax_mup import _checks
-from optax_mup._spec.param import Shape
+from optax_mup._spec.reading import Shape
 from optax_mup._spec.trace import constants
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "remat", "checkpoint"}

@@ -7,21 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_mup._spec.layout import Layout, patterns_for
-from optax_mup._spec.messages import show
-from optax_mup._spec.names.evidence import Shapes, Unclear
-from optax_mup._spec.names.read import NO_RULE, read
-from optax_mup._spec.names.stacks import with_own_axes
-from optax_mup._spec.outline import Outline
-from optax_mup._spec.param import Role
-from optax_mup._spec.patterns import match
+from optax_mup._spec.amend import rules_by_path
+from optax_mup._spec.layout import Layout, from_table, rules_for
+from optax_mup._spec.names.read import Outline, outline, read_names
+from optax_mup._spec.patterns import Patterns, read_patterns
+from optax_mup._spec.reading import Table
 from optax_mup._spec.resolve import specs_of
-from optax_mup._spec.rules import Rule, settles
+from optax_mup._spec.rules import NO_RULE, Rule
 from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.graph import Graph
-from optax_mup._spec.trace.roles import UNUSED, Opaque, Roles
-from optax_mup._spec.traced import Traced
+from optax_mup._spec.trace.roles import Roles
 from optax_mup._tables import some
 from optax_mup._trees import Flat, flatten, nnx_of
 
@@ -56,35 +52,26 @@ def _graph(forward: Callable[..., Any], params: Any, flat: Flat, args: Sequence[
     return Graph(jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups)), [*flat.arrays])
 
 
-def _refuse_unclear(known: Outline, roles: Roles, rules: Mapping[str, Rule]) -> None:
-    found: dict[str, Any] = {p: x for p, x in roles.found.items() if not isinstance(x, Traced)}
-    shapes, unclear = dict(known.shapes), {}
-    if any(isinstance(x, Opaque) for x in found.values()):
-        typed = {path: x for path, x, _ in known.typed}
-        named = read(with_own_axes(Shapes(shapes, (), {})), typed, {})
-        for path, x in found.items():
-            if isinstance(x, Opaque) and isinstance(guess := named[path], Unclear):
-                found[path] = Unclear(f"it enters `{x.op}`, and its name is no help", guess.rule)
-    for path, x in found.items():
-        if isinstance(x, Unclear) and not settles(rules.get(path, NO_RULE)):
-            unclear[path] = x
-    if unclear:
-        lines = [f"- {path!r} (shape {shapes[path]}): {x.reason}." for path, x in unclear.items()]
-        guesses = show({path: x.rule for path, x in unclear.items()})
-        raise ValueError(
-            "The forward pass does not show what these parameters are:\n" + "\n".join(lines) + "\n"
-            f"Check these guesses, and pass them to `infer_layout`:\nrules={guesses}"
-        )
+def _table(model: Outline, roles: Roles, patterns: Patterns) -> Table:
+    """The table of a traced model. Names stand in for what a kernel hides, or a rule settles."""
+    table: Table = {**roles.found, **dict.fromkeys(model.masked)}
+    if not roles.unclear:
+        return table
+    table = read_names(model._replace(known=(*model.known, *roles.found.items())), patterns, {})
+    rules = rules_by_path(table, patterns)
+    for path, guess in roles.unclear.items():
+        named = table[path]
+        by_name = path in roles.opaque and named and named.doubt != "unknown_axes"
+        if not (by_name or rules.get(path, NO_RULE).settles):
+            table[path] = guess
+    return table
 
 
 def _doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) -> list[str]:
-    free = {p: x for p, x in roles.found.items() if not settles(rules.get(p, NO_RULE))}
-    unused = [
-        repr(p)
-        for p, x in free.items()
-        if isinstance(x, Traced) and x.frozen and x.reason == UNUSED
-    ]
-    opaque = [repr(path) for path, x in free.items() if isinstance(x, Opaque)]
+    def unsettled(paths: list[str]) -> list[str]:
+        return [repr(path) for path in paths if not rules.get(path, NO_RULE).settles]
+
+    unused, opaque = unsettled(roles.unused), unsettled(roles.opaque)
     kernels = {x.op for x in roles.structure.nodes if ops.is_kernel(x) and len(ops.learned(x)) > 2}
     missed = list(dict.fromkeys(factors.missed if factors else ()))
     plain = "Trace the model with plain JAX in its place: the layout fits both."
@@ -146,18 +133,15 @@ def infer_layout(
             "model's outputs or its loss from its first argument, and return them as arrays or a "
             "pytree of arrays."
         )
-    roles, layout = Roles(graph), Layout(rules, model=params)
-    known: Outline = layout.model
-    traced = {path: x for path, x in roles.found.items() if isinstance(x, Traced)}
-    by_role: dict[str, Role] = {path: x.role for path, x in traced.items()}
-    ruled = match(patterns_for(layout, flat), list(flat.arrays), by_role)
-    _refuse_unclear(known, roles, ruled)
+    roles, rules = Roles(graph), rules_for(rules, flat)
+    patterns = read_patterns(rules)
+    table = _table(outline(flat, params), roles, patterns)
+    ruled = rules_by_path(table, patterns)
     factors = Factors(roles, {p: x.scale for p, x in ruled.items() if x.scale}) if scales else None
     if factors:
-        traced = {path: x._replace(factors=factors.of(path)) for path, x in traced.items()}
-    typed = tuple(entry for entry in known.typed if entry[0] not in traced)
-    layout = Layout(layout.rules, model=known._replace(typed=typed, traced=tuple(traced.items())))
-    # A rule that does not fit is refused here, and not at the first step.
+        table |= {path: x._replace(factors=factors.of(path)) for path, x in roles.found.items()}
+    layout = from_table(rules, table, {}, "mup")
+    # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)
     if doubts := _doubts(roles, factors, ruled):
         warnings.warn(" ".join(doubts), stacklevel=2)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_mup._spec.param import Axes, Shape
+from optax_mup._spec.reading import Axes, Shape
 from optax_mup._spec.trace import ops, views
 from optax_mup._spec.trace.graph import Node, ancestors
 from optax_mup._spec.trace.structure import Structure

@@ -2,31 +2,21 @@
 
 import collections
 import itertools
-from typing import NamedTuple
+from typing import Any
 
-from optax_mup._spec.names.evidence import Unclear
-from optax_mup._spec.param import Role, Shape
-from optax_mup._spec.rules import Rule
+from optax_mup._spec.reading import Reading, Role, Shape
 from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.graph import Graph, Node, ancestors
 from optax_mup._spec.trace.outputs import Output, Pieces, pieces
 from optax_mup._spec.trace.structure import Structure
 from optax_mup._spec.trace.uses import Use, Uses
-from optax_mup._spec.traced import Traced
 
-UNUSED = "the outputs do not depend on it"
 _SHIFTS = {"pad", "slice", "dynamic_slice"}
 
 
-class Opaque(NamedTuple):
-    """It enters this kernel, whose inside cannot be seen."""
-
-    op: str
-
-
 def _traced(
-    role: Role, shape: Shape, ins: set[int], outs: set[int], reason: str, **rest: object
-) -> Traced:
+    role: Role, shape: Shape, ins: set[int], outs: set[int], reason: str, **rest: Any
+) -> Reading:
     """Axes of length 1 leave no trace. They go to a side that is empty, or else to the input."""
     ins, outs = set(ins), set(outs)
     ones = [axis for axis, size in enumerate(shape) if size == 1]
@@ -35,7 +25,9 @@ def _traced(
     else:
         outs |= set() if outs else {ones.pop()} if ones else set()
         ins |= set(ones)
-    return Traced(role, tuple(sorted(ins)), tuple(sorted(outs)), reason, **rest)  # pyright: ignore
+    return Reading(
+        shape, role, tuple(sorted(ins)), tuple(sorted(outs)), reason, traced=True, **rest
+    )
 
 
 def _differing(a: Use, b: Use) -> set[int]:
@@ -50,7 +42,14 @@ def _is_variance(use: Use) -> bool:
 
 
 class Roles:
-    """The reading of every parameter of a graph, in `found`."""
+    """Reads every parameter of a graph.
+
+    Attributes:
+      found: the readings, by path.
+      unclear: for the other parameters, a guess whose reason says what stood in the way.
+      opaque: those of `unclear` that enter a kernel, whose inside a jaxpr does not show.
+      unused: those of `found` that the outputs do not depend on at all.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.uses = graph, Uses(graph)
@@ -78,13 +77,19 @@ class Roles:
         self._reached = ancestors(graph.outputs, lambda _: True)
         firsts = (own[0] for own in self.uses.by_path.values() if own)
         self._variances = {graph.params[use.path].shape for use in firsts if _is_variance(use)}
-        self.found = {path: self._read(path) for path in graph.params}
+        readings, by_path = {path: self._read(path) for path in graph.params}, self.uses.by_path
+        self.found = {path: reading for path, reading in readings.items() if not reading.doubt}
+        self.unclear = {path: reading for path, reading in readings.items() if reading.doubt}
+        self.opaque = [path for path in self.unclear if by_path[path][0].kind == "kernel"]
+        trainable = {path: x for path, x in graph.params.items() if x.floating and x.size}
+        self.unused = [path for path, node in trainable.items() if node not in self._reached]
 
-    def _read(self, path: str) -> Traced | Unclear | Opaque:
+    def _read(self, path: str) -> Reading:
         node, uses = self.graph.params[path], self.uses.by_path[path]
         shape, every = node.shape, set(range(len(node.shape)))
         if not uses or not node.size:
-            reason = "no gradient reaches it" if node in self._reached else UNUSED
+            reached = node in self._reached
+            reason = "no gradient reaches it" if reached else "the outputs do not depend on it"
             reason = reason if node.floating else "not a floating-point array"
             return _traced("bias", shape, set(), every, reason, frozen=bool(node.size))
         use, stack = uses[0], self._stacks[path]
@@ -92,9 +97,7 @@ class Roles:
         is_mean = use.kind == "bias" and use.held.multiplier < 0 and shape in self._variances
         if is_mean or _is_variance(use):
             return _traced("bias", shape, set(), every, "a norm's running statistic", frozen=True)
-        if use.kind == "kernel":
-            return Opaque(use.node.op)
-        if use.kind == "unknown":
+        if use.kind in ("kernel", "unknown"):
             return self._unclear(shape, uses)
         if use.kind == "product":
             return self._matrix(shape, [u for u in uses if u.ins == use.ins], ins, outs)
@@ -130,19 +133,20 @@ class Roles:
         sums = set.intersection(*reached) if axes else set()
         return axes if sums and min(sums, key=lambda x: x.order).op in ops.SUMS else set()
 
-    def _unclear(self, shape: Shape, uses: list[Use]) -> Unclear:
+    def _unclear(self, shape: Shape, uses: list[Use]) -> Reading:
         ops_met = ", ".join(dict.fromkeys(f"`{use.node.op}`" for use in uses))
         if uses[0].ins:
             reason = "one of its axes is reshaped into parts that a product treats differently"
         else:
             reason = f"it enters only {ops_met}, which shows no role"
+        axes = list(range(len(shape)))
         if len(shape) < 2:
-            return Unclear(
-                reason, Rule("bias", out_axes=tuple(range(len(shape))), constrained=False)
-            )
-        return Unclear(reason, Rule("hidden", in_axes=-2, out_axes=-1))
+            guess = _traced("bias", shape, set(), set(axes), reason, preset=True)
+        else:
+            guess = Reading(shape, "hidden", (axes[-2],), (axes[-1],), reason, traced=True)
+        return guess._replace(doubt="unknown_axes")
 
-    def _matrix(self, shape: Shape, uses: list[Use], ins: set[int], outs: set[int]) -> Traced:
+    def _matrix(self, shape: Shape, uses: list[Use], ins: set[int], outs: set[int]) -> Reading:
         use, structure = uses[0], self.structure
         product = "convolution" if use.node.op == "conv_general_dilated" else "product"
         if not use.inner and any(own.node in structure.last for own in uses):
@@ -174,7 +178,7 @@ class Roles:
         reason = "; ".join([traced.reason, *(note for note, holds in notes.items() if holds)])
         return traced._replace(reason=reason, out_sizes=cut.sizes, interleave=cut.interleave)
 
-    def _added(self, shape: Shape, uses: list[Use]) -> Traced:
+    def _added(self, shape: Shape, uses: list[Use]) -> Reading:
         """A bias is the same at every position. A table of positions or tokens has rows."""
         use = uses[0]
         view, rows = use.view, set()

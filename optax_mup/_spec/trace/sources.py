@@ -7,7 +7,6 @@ from optax_mup._spec.trace.graph import Node
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._spec.trace.uses import Use
 from optax_mup._spec.trace.views import Selection
-from optax_mup._spec.traced import Traced
 
 
 class Source(NamedTuple):
@@ -40,8 +39,8 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
     gained_statistics: set[Node] = set()
 
     def adjustable(use: Use) -> bool:
-        found = roles.found[use.path]
-        return isinstance(found, Traced) and not found.preset and not use.inner
+        found = roles.found.get(use.path)
+        return found is not None and not found.preset and not use.inner
 
     def made_at(node: Node) -> int:
         return max(use.node.order if use else 0 for use in known[node])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_mup._spec.param import Axes, Shape
+from optax_mup._spec.reading import Axes, Shape
 from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.graph import Node
 

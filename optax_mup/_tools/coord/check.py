@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from optax_mup import _checks
+from optax_mup._migrate import coord_cache
 from optax_mup._tools.coord.measure import Task, measure, take_apart
 from optax_mup._tools.coord.report import CoordCheck
 
@@ -114,7 +115,7 @@ def coord_check(
                 )
             tx = optimizer(*given) if callable(optimizer) and not infer else optimizer
             cache[keys[size]] = measure(params, assemble, task, tx)
-        return {size: cache[key] for size, key in keys.items()}
+        return coord_cache.upgrade({size: cache[key] for size, key in keys.items()})
 
     by_width = sweep("widths", {width: (width, *deep[:1]) for width in widths})
     by_depth = sweep("depths", {depth: (widths[0], depth) for depth in deep})

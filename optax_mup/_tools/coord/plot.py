@@ -2,13 +2,14 @@
 
 import io
 import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from optax_mup._tables import literal
-from optax_mup._tools.coord.report import BY_DEPTH, CoordCheck
+from optax_mup._tools.coord.slopes import BY_DEPTH, Layer
 
 # Matplotlib's cycle has ten colours, of which the eighth is the grey of the layers that pass.
 _NAMED = 7
@@ -22,9 +23,11 @@ class _Picture(Figure):
         return buffer.getvalue()
 
 
-def _draw_row(panels: Any, check: CoordCheck, axis: str, sizes: tuple[int, ...]) -> None:
-    layers = {name: x for name, x in check.items() if name.endswith(BY_DEPTH) == (axis == "depth")}
-    wrong = [name for name in (*check.offenders, *check.doubts) if name in layers]
+def _draw_row(
+    panels: Any, every: Mapping[str, Layer], wrong: Sequence[str], axis: str, sizes: Sequence[int]
+) -> None:
+    layers = {name: x for name, x in every.items() if name.endswith(BY_DEPTH) == (axis == "depth")}
+    wrong = [name for name in wrong if name in layers]
     styles = {name: (f"C{i}", literal(name), 2) for i, name in enumerate(wrong[:_NAMED])}
     lines = {}
     for name, layer in layers.items():
@@ -46,11 +49,16 @@ def _draw_row(panels: Any, check: CoordCheck, axis: str, sizes: tuple[int, ...])
     panels[-1].legend(lines.values(), lines, fontsize="small", loc=(1.02, 0))
 
 
-def draw(check: CoordCheck) -> Figure:
-    sweeps = {k: x for k, x in (("width", check.widths), ("depth", check.depths)) if len(x) > 1}
+def draw(
+    layers: Mapping[str, Layer],
+    wrong: Sequence[str],
+    sweeps: Mapping[str, Sequence[int]],
+    title: str,
+) -> Figure:
+    """A row for each sweep, by "width" or "depth". The layers that are `wrong` get colours."""
     figure = _Picture(figsize=(13, 0.6 + 3.8 * len(sweeps)), layout="constrained")
     rows = figure.subplots(len(sweeps), 3, sharey="row", squeeze=False)
     for panels, (axis, sizes) in zip(rows, sweeps.items(), strict=True):
-        _draw_row(panels, check, axis, sizes)
-    figure.suptitle(literal(textwrap.fill(check.verdict, 150)), fontsize="medium")
+        _draw_row(panels, layers, wrong, axis, sizes)
+    figure.suptitle(literal(textwrap.fill(title, 150)), fontsize="medium")
     return figure

@@ -7,12 +7,19 @@ from typing import TYPE_CHECKING, Literal
 
 from optax_mup._tables import Rows, table
 from optax_mup._tools.coord import slopes
-from optax_mup._tools.coord.slopes import ATTENTION, EMBEDDING, LOGITS, Finding, Layer, Measures
+from optax_mup._tools.coord.slopes import (
+    ATTENTION,
+    BY_DEPTH,
+    EMBEDDING,
+    LOGITS,
+    Finding,
+    Layer,
+    Measures,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-BY_DEPTH = ", by depth"
 _INFER = "Give the layout from `mup.infer_layout` to both `mup.initialize` and the optimizer"
 _BY_SYMPTOM = {
     "infinite": ("training diverged", "Lower the learning rate"),
@@ -54,19 +61,15 @@ def _advice(finding: Finding, kind: str, by_depth: bool) -> tuple[str, str]:
 
 
 def _shared(axis: str, measured: Mapping[int, Measures]) -> list[str]:
-    """The layers of every size. A cache of an earlier release has fewer than a new measurement."""
-    names = {size: set(measures) for size, measures in measured.items()}
-    current = {
-        s: own for s, own in names.items() if any("sizes" in x for x in measured[s].values())
-    }
-    (first, expected), *rest = (current or names).items()
+    """The layers of every size, which must be the same."""
+    (first, expected), *rest = ((size, set(measures)) for size, measures in measured.items())
     for size, own in rest:
         if odd := own ^ expected:
             raise ValueError(
                 f"The layer {min(odd)!r} is at only one of the {axis}s {first} and {size}. Make "
                 f"`build` change nothing but the {axis}."
             )
-    return [name for name in measured[first] if all(name in own for own in names.values())]
+    return list(measured[first])
 
 
 class CoordCheck(Rows[Layer]):
@@ -76,6 +79,8 @@ class CoordCheck(Rows[Layer]):
         self, by_width: Mapping[int, Measures], by_depth: Mapping[int, Measures], tolerance: float
     ) -> None:
         self.widths, self.depths, self._tolerance = tuple(by_width), tuple(by_depth), tolerance
+        ranges = {"width": self.widths, "depth": self.depths}
+        self._sweeps = {axis: sizes for axis, sizes in ranges.items() if len(sizes) > 1}
         self._rows, self._findings, self._facts, self._divided = {}, {}, {}, set()
         if len(by_width) > 1:
             self._add("width", by_width, "")
@@ -120,8 +125,7 @@ class CoordCheck(Rows[Layer]):
 
     @property
     def verdict(self) -> str:
-        ranges = {"width": self.widths, "depth": self.depths}
-        span = " and ".join(f"from {k} {x[0]} to {x[-1]}" for k, x in ranges.items() if x[1:])
+        span = " and ".join(f"from {k} {x[0]} to {x[-1]}" for k, x in self._sweeps.items())
         if self.passed:
             small = [name for name, x in self.items() if slopes.still_small(x, self._tolerance)]
             if not small:
@@ -174,7 +178,7 @@ class CoordCheck(Rows[Layer]):
         """A Matplotlib figure of the sizes and changes, which is also saved if `path` is given."""
         from optax_mup._tools.coord.plot import draw
 
-        figure = draw(self)
+        figure = draw(self, [*self.offenders, *self.doubts], self._sweeps, self.verdict)
         if path is not None:
             figure.savefig(path, dpi=110)
         return figure

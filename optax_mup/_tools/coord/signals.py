@@ -14,7 +14,6 @@ from optax_mup._spec.trace.attention import Attention
 from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.graph import Graph, Node, ancestors
 from optax_mup._spec.trace.roles import Roles
-from optax_mup._spec.traced import Traced
 from optax_mup._tools.coord.capture import LABEL, naming
 from optax_mup._tools.coord.slopes import ATTENTION, EMBEDDING, LOGITS, STREAM
 from optax_mup._trees import flatten
@@ -69,7 +68,7 @@ def _layers(roles: Roles, factors: Factors) -> Iterator[_Signal]:
 def _landmarks(roles: Roles, factors: Factors) -> Iterator[_Signal]:
     structure = roles.structure
     tables = [use for own in roles.uses.by_path.values() for use in own if use.kind == "lookup"]
-    tables = [use for use in tables if not getattr(roles.found[use.path], "preset", False)]
+    tables = [use for use in tables if not roles.found[use.path].preset]
     starts = [x.skip for node, x in structure.residuals.items() if node is x.stream]
     if tables:
         start = starts[0] if starts and starts[0].learned else factors.after(tables[0])[0]
@@ -117,11 +116,7 @@ class Signals:
             self._signals[signal.name + number] = signal
             before[signal.name] += 1
         # The matrices whose outputs are made where the trace cannot look, as in a kernel.
-        self.unseen = [
-            path
-            for path, x in roles.found.items()
-            if not isinstance(x, Traced) and len(flat.arrays[path].shape) > 1 and layers
-        ]
+        self.unseen = [path for path, x in roles.unclear.items() if len(x.shape) > 1 and layers]
         # A layer's `factor` is how much of its size would be a muP factor, with `infer_layout`.
         self.facts = {
             name: {
@@ -135,7 +130,7 @@ class Signals:
         self.inner_axes = {
             path: max(axes, key=flat.arrays[path].shape.__getitem__)
             for path, x in roles.found.items()
-            if isinstance(x, Traced) and not x.preset
+            if not x.preset
             if (axes := x.out_axes if x.role == "embedding" else x.in_axes)
         }
         self._attentions = {name: x.attention for name, x in self._signals.items() if x.attention}

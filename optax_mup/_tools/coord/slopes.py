@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # By layer: "size" and "change" before training and after each step, and "sizes" and "changes" with
-# the same for each seed. Caches of earlier releases have only the first two.
+# the same for each seed.
 Measures = dict[str, dict[str, Any]]
 EMBEDDING, ATTENTION, STREAM, LOGITS = "embedding", "attention logits", "stream", "output logits"
+# Ends the name of a row that follows a layer over depths.
+BY_DEPTH = ", by depth"
 
 _LOGITS_START = -0.5
 # An error bar that reaches this many tolerances leaves room for a real fault, which is about 0.5.
@@ -53,7 +55,7 @@ def _fit(sizes: Sequence[int], runs: Sequence[np.ndarray]) -> tuple[np.ndarray, 
 
 
 def _runs(rows: Sequence[dict[str, Any]], key: str) -> list[np.ndarray]:
-    return [np.array(row.get(f"{key}s") or [row[key]], float) for row in rows]
+    return [np.array(row[f"{key}s"], float) for row in rows]
 
 
 def fit(sizes: Sequence[int], rows: Sequence[dict[str, Any]]) -> Layer:
@@ -62,7 +64,7 @@ def fit(sizes: Sequence[int], rows: Sequence[dict[str, Any]]) -> Layer:
 
 
 def without_factor(row: dict[str, Any]) -> dict[str, Any]:
-    keys = ("sizes", "changes") if "sizes" in row else ()
+    keys = ("sizes", "changes")
     return row | {key: (np.array(row[key]) / row.get("factor", 1)).tolist() for key in keys}
 
 
@@ -107,7 +109,7 @@ def judge(
     layer, findings, half = fit(sizes, rows), [], len(sizes) // 2
     if not np.isfinite(layer.size).all():
         return Finding("its output is not finite", "infinite", True)
-    if not layer.change.any() and all(row.get("fixed", "sizes" not in row) for row in rows):
+    if not layer.change.any() and all(row.get("fixed") for row in rows):
         return None
     # Attention that is still even averages its values, which makes later layers start small too.
     start = layer.size_slope[0]

@@ -1,39 +1,12 @@
-"""The evidence that inference works from, and the form of its answers."""
+"""A model's shapes, and what can be told by comparing one leaf with the others."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from optax_mup._spec.names import words
-from optax_mup._spec.param import Axes, Role, Shape
-from optax_mup._spec.rules import Rule
-
-
-class Reading(NamedTuple):
-    """A parameter's role and axes, and why."""
-
-    role: Role
-    in_axes: Axes
-    out_axes: Axes
-    reason: str
-
-
-class Unclear(NamedTuple):
-    """Why a parameter cannot be read, and the rule for its likeliest reading."""
-
-    reason: str
-    rule: Rule
-
-
-def sizes(shape: Shape, axes: Iterable[int]) -> Shape:
-    return tuple(shape[axis] for axis in axes)
-
-
-def fan(shape: Shape, axes: Iterable[int]) -> int:
-    return math.prod(sizes(shape, axes))
+from optax_mup._spec.reading import Axes, Shape, sizes
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -130,29 +103,6 @@ class Shapes:
         matrices = [path for path in self.bias_of if len(self.own.get(path, ())) == 2]
         sides = {(words.own_name(path), self.bias_side(path)) for path in matrices}
         return {name for name, side in sides if side == 0 and (name, 1) not in sides} - {"kernel"}
-
-    @functools.cached_property
-    def stream_width(self) -> int | None:
-        """The residual stream's width, as the token tables show it, or else the gains."""
-        tables, gains = collections.Counter(), collections.Counter()
-        for path, shape in self.of.items():
-            name = words.unwrapped(path)
-            kind = self.kinds[path] if name == path else words.kind(name, len(shape))
-            if kind == "embedding" and len(shape) == 2 and not words.is_position_table(path):
-                tables[shape[1]] += 1
-            elif kind == "gain" and shape:
-                gains[max(self.own_shape(path))] += 1
-        counts = tables or gains
-        return max(counts, key=lambda size: (counts[size], size), default=None)
-
-    def reads_stream(self, path: str) -> bool | None:
-        """True if it is named as reading the residual stream, and False if as writing to it."""
-        series = words.numbered_layers(path)
-        if not series:
-            return words.reads_stream(words.unwrapped(path))
-        # Of three, the layer back to the stream is the odd one out. In Llama it is the second.
-        first, second, third = map(self.of.get, series)
-        return path != series[2 if third and first == second != third else 1]
 
     def widths(self, path: str, axes: Iterable[int]) -> Axes:
         """Those of `axes` that change with the width."""

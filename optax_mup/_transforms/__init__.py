@@ -1,1 +1,0 @@
-"""Kept only so that pickled optimizer states of format 1 still load."""
