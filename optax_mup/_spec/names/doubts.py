@@ -70,7 +70,8 @@ def _misfits(readings: Mapping[str, Reading]) -> Iterator[tuple[str, str]]:
     read |= {x.fan_out for x in readings.values() if x.role in ("gain", "embedding")}
     for path, x in matrices.items():
         # Attention, a router, and a convolution that is flattened hand on sizes of their own.
-        inner = words.is_qkv(path) or words.has(path, "router", "gate") or len(x.in_axes) > 1
+        to_heads = words.is_qkv(path) and x.fan_out > 1
+        inner = to_heads or words.has(path, "router", "gate") or len(x.in_axes) > 1
         if x.role == "head" and x.fan_in == x.fan_out:
             yield path, "but it is square, and may feed a later layer"
         elif tables and len(x.in_axes) == 1 and x.fan_in not in made:
