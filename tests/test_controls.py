@@ -121,6 +121,7 @@ def test_fine_tuning_moves_every_piece_by_the_same_share_of_its_own_norm():
         np.testing.assert_allclose(np.abs(new[path] / params[path] - 1), 0.01, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_fine_tuning_bounds_old_weights_and_lets_new_ones_grow():
     params = {"kernel": 9 * KERNEL, "head": np.full((10, 3), 1e-3, "f"), "lora": 0 * KERNEL}
     tx = mup.fine_tune(0.1, layout={"head": {"role": "head"}, "lora": {"role": "hidden"}})

@@ -122,18 +122,19 @@ def _run(
     after: Array | None,
 ) -> tuple[Members, Members, Array]:
     """The results' matrices, their other fields, and the next group's `after`."""
+    # This is `users_mesh` with any Explicit axes made Auto.
     mesh = sharding.mesh_of(jax.tree.leaves(inputs))
+    sharded = sharding.devices(mesh) > 1
 
     def at_rest(name: str, x: Array) -> Array:
-        if name != STATE or sharding.devices(mesh) == 1:
+        """Shards a state as it is kept between steps."""
+        if name != STATE or not sharded:
             return x
         return sharding.pin(x, mesh, *sharding.state_spec(x.shape, users_mesh))
 
     inputs = [[map_fields(at_rest, fields) for fields in same] for same in inputs]
     stacks = [
-        _stack(
-            stack.spec, same if after is None else _wait(after, same, sharding.devices(mesh) > 1)
-        )
+        _stack(stack.spec, same if after is None else _wait(after, same, sharded))
         for stack, same in zip(plan, inputs, strict=True)
     ]
     if whole:

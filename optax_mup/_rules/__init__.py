@@ -1,1 +1,1 @@
-"""One file for each rule: its maths for one matrix, its state and its docstring."""
+"""One file for each rule. Read `flat.py` first, then `steepest.py`, which is the simplest rule."""

@@ -38,7 +38,8 @@ from optax_mup._trees import Arrays
 # From a leaf, the step count and a bound on its norms, to a bound on the norms of its step.
 LongestStep = Callable[[ParamSpec, Array, Array], Array]
 
-# A cut leaves room for this many of the longest steps, but no more than this share of the bound.
+# A cut aims below the bound, so that the next steps need no measurement: by the length of four
+# steps, but by no more than 8% of the bound.
 _ROOM_STEPS, _MOST_ROOM = 4, 0.08
 
 
@@ -178,6 +179,7 @@ def ledger_clip(
                 new.arrived[path] = jnp.where(unknown[path], own["norm"], now.arrived[path])
             return new
 
+        # Raise every ceiling by this step, then measure and cut until none is above its bound.
         start = _Rounds(steps, {}, {}, jnp.uint32(0))
         for spec in specs:
             path, known = spec.path, rows[spec.path]["ceiling"]
@@ -197,8 +199,7 @@ def ledger_clip(
             row["ceiling"] = jnp.where(end.rounds > 0, rounded, end.ceilings[path])
             many_cuts = (end.rounds > 1 + jnp.uint32(any_changed)).astype(jnp.uint32)
             row["fingerprint"] = _fingerprint(model, path, weight + end.steps[path]) + many_cuts
-        return updates, state._replace(
-            count=optax.safe_increment(count), **packing.pack(new, index)
-        )
+        arrays = packing.pack(new, index)
+        return updates, state._replace(count=optax.safe_increment(count), **arrays)
 
     return FlatTransformation(init, update)

@@ -78,7 +78,7 @@ def test_the_helpers_outside_jit(kind):
         assert_placed(shardings(found), shardings(tree), tree)
 
 
-@pytest.mark.slow_except("auto")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_initialize_from_shapes_and_inside_jit(kind):
     tree, key = models.shapes(models.mesh_of(kind), "fsdp", 1), jax.random.key(0)

@@ -57,7 +57,7 @@ def test_results_and_placement(kind, layout, layers, scanned, rules):
         assert x.size < 256 or 8 * math.prod(x.sharding.shard_shape(x.shape)) == x.size
 
 
-@pytest.mark.slow_except("zero-explicit")
+@pytest.mark.slow_except("adam-explicit")
 @pytest.mark.parametrize("kind", [*KINDS, "explicit auto"])
 @pytest.mark.parametrize("rule", [optax.scale_by_adam(), optax.set_to_zero()], ids=["adam", "zero"])
 def test_a_rule_that_ignores_its_inputs_stays_on_the_mesh(kind, rule):

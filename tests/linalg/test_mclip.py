@@ -25,6 +25,7 @@ def test_default_is_within_two_percent_from_any_distance(ns_dtype, real):
             assert np.max(ref.norm(clipped) / tau) <= 1.005, ratio
 
 
+@pytest.mark.slow
 def test_default_reaches_any_distance_when_well_conditioned():
     w = ref.gaussian(48, 160)
     for tau in (1e-6, 1e-12, 1e-25):

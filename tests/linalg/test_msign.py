@@ -90,7 +90,7 @@ def test_batches_jit_and_vmap_agree():
     assert mup.msign(jnp.zeros((0, 4))).shape == (0, 4)
 
 
-@pytest.mark.slow_except("bfloat16")
+@pytest.mark.slow_except("bfloat16", "float16")
 def test_norm_where_rounding_errors_add_up(ns_dtype):
     """Equal entries round alike, and the all-ones matrix has the largest Gram matrix there is."""
     levels = np.random.default_rng(0).uniform(0, 1, (300, 4))

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -23,6 +24,21 @@ def test_each_role_takes_its_own_steepest_step():
     }
     for path, sign in signs(grads, {"head": mup.Rule(scale=3.0)}).items():
         assert ref.distance(sign, expected[path]) < 1e-4, path
+
+
+@pytest.mark.usefixtures("exact_products")
+def test_each_piece_of_a_fused_matrix_that_alternates_by_head_takes_its_own_step():
+    def parts(x):
+        return [x.reshape(len(x), 2, 3, 4)[:, :, i] for i in range(3)]
+
+    def forward(params, x):
+        return jax.nn.dot_product_attention(*parts(x @ params["qkv"]))
+
+    grads = {"qkv": ref.gaussian(12, 24)}
+    layout = mup.infer_layout(forward, grads, ref.gaussian(5, 12), scales=False)
+    for sign, own in zip(parts(signs(grads, layout)["qkv"]), parts(grads["qkv"]), strict=True):
+        own = own.reshape(12, 8)
+        assert ref.distance(sign.reshape(12, 8), ref.unit(own) * ref.msign(own)) < 1e-4
 
 
 @pytest.mark.slow_except("optax-1.0")

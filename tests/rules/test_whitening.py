@@ -89,7 +89,7 @@ def real_gradients():
     return np.stack([by_path(grads)["blocks/0/mlp/down/kernel"] for _, grads, _, _ in steps])
 
 
-@pytest.mark.slow_except("bfloat16-shape1")
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(256, 32), (48, 160)])
 def test_any_spectrum_at_any_size_leaves_a_contraction_and_a_bounded_descent(shape, ns_dtype):
     """A matrix of rank one would overshoot but for the limit on a nudge."""
