@@ -81,8 +81,6 @@ class Flat:
     # Paths that `optax.masked` or `optax.partition` has hidden.
     masked: tuple[str, ...]
     has_equinox: bool
-    # The NNX module whose state `tree` is, if one was given.
-    module: Any = None
 
     def replace(self, arrays: Mapping[str, Any]) -> Any:
         """The tree, boxes included, with these arrays in place of its own."""
@@ -109,9 +107,8 @@ class Flat:
 
 def flatten(tree: Any) -> Flat:
     """The arrays of any parameter tree, or the `nnx.Param`s of an NNX module."""
-    module = None
     if nnx := nnx_of(tree):
-        module, tree = tree, nnx.state(tree, nnx.Param)
+        tree = nnx.state(tree, nnx.Param)
     outermost = jax.tree.leaves(tree, is_leaf=lambda node: is_a(node, "equinox", "Module"))
     in_equinox = any(is_a(node, "equinox", "Module") for node in outermost)
     arrays, masked = {}, []
@@ -123,7 +120,7 @@ def flatten(tree: Any) -> Flat:
             arrays[path] = array
         elif jax.tree.leaves(node, is_leaf=lambda x: isinstance(x, optax.MaskedNode)):
             masked += [path] if _is_leaf(node) else []
-    return Flat(tree, arrays, tuple(masked), in_equinox, module)
+    return Flat(tree, arrays, tuple(masked), in_equinox)
 
 
 def replace_in_model(model: Any, flat: Flat, arrays: Mapping[str, Any]) -> Any:

@@ -108,7 +108,7 @@ def from_optax(tx: Any) -> FlatTransformation:
 def with_specs(
     change: Callable[[ParamSpec], ParamSpec], rule: FlatTransformation
 ) -> FlatTransformation:
-    """`rule`, as if the layout had said otherwise."""
+    """`rule`, with `change` applied to every spec that it sees."""
 
     def changed(model: Model) -> Model:
         return model._replace(specs=tuple(map(change, model.specs)))
@@ -149,7 +149,7 @@ def chain(*rules: FlatTransformation) -> FlatTransformation:
 
 
 def specs_at_init(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
-    """With the warning of guessed readings, which should come once and not at every step."""
+    """`specs_of`, with a warning if any was guessed. It is for `init`, which runs only once."""
     specs = specs_of(flat, layout)
     if warning := doubt_warning(specs):
         warnings.warn(warning, stacklevel=1)
@@ -157,7 +157,11 @@ def specs_at_init(flat: Flat, layout: Layout) -> tuple[ParamSpec, ...]:
 
 
 def on_trees(rule: FlatTransformation, layout: Layout, by_params: bool = False) -> Transformation:
-    """Specs are read from the updates, or `by_params`, which may hold more leaves."""
+    """`rule` as an Optax transformation on any tree.
+
+    Specs are read from the updates, or with `by_params` from the params, which may have
+    more leaves.
+    """
 
     def init(params: optax.Params) -> optax.OptState:
         flat = flatten(params)
