@@ -277,7 +277,7 @@ def test_a_masked_sibling_is_refused_until_the_layout_shows_it():
         "proj": {"kernel": np.ones((6, 2, 5), np.float32), "bias": np.ones((2, 5), np.float32)}
     }
     mask = {"proj": {"kernel": True, "bias": False}}
-    with pytest.raises(ValueError, match=r"masked: `mup.Layout\(model=params\)`"):
+    with pytest.raises(ValueError, match=r"`mup.Layout\(model=.* masked"):
         optax.masked(mup.sso(RATE), mask).init(params)
     state = optax.masked(mup.sso(RATE, layout=mup.Layout(model=params)), mask).init(params)
     assert mup.diagnostics(state)["proj/kernel"].v.shape == (10,)

@@ -8,7 +8,7 @@ from tests import references as ref
 METHODS = ["matmul", "svd", "two_msign", "top_k", "top_1_repeated"]
 
 
-@pytest.mark.slow_except("None")
+@pytest.mark.slow
 def test_default_is_within_two_percent_from_any_distance(ns_dtype, real):
     weights, momenta = real[0]
     side = weights.shape[1:]

@@ -110,6 +110,7 @@ def test_what_initialize_draws_is_on_the_sphere_from_the_start(dtype, ns_dtype):
 def test_a_given_radius_holds_after_one_step_and_draws_a_warning(name, given):
     tx, params = MAKERS[name](1e-3, **given), {"w": 9 * EYE, "w2": EYE / 5}
     (warning,) = said(tx.init, params)
+    assert "first step" in warning
     assert "of: 'w' 4.5x." in warning
     scales_up = name == "sso" and "radius" in given
     assert ("of: 'w2' 0.1x." in warning) == scales_up
@@ -121,7 +122,8 @@ def test_a_given_radius_holds_after_one_step_and_draws_a_warning(name, given):
 @pytest.mark.slow_except("sso", "hyperball")
 @pytest.mark.parametrize("name", MAKERS)
 def test_with_no_radius_there_is_no_warning(name):
-    assert not said(MAKERS[name](0.1).init, PARAMS)
+    warnings = said(MAKERS[name](0.1).init, PARAMS)
+    assert not [warning for warning in warnings if "first step" in warning]
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ MAKERS = {
 }
 
 
-@pytest.mark.slow_except("clip")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MAKERS)
 def test_steps_far_below_the_last_digit_add_up_as_in_float32(name):
     params = {"w": ref.gaussian(SIZE, SIZE) / 8, "scale": 1 + ref.gaussian(512) / 10}
