@@ -19,7 +19,8 @@ import optax_mup as mup
 from optax_mup._lab.config import Config
 from optax_mup._lab.data import text
 from optax_mup._lab.data.corpus import Corpus
-from optax_mup._lab.train import learner, rules
+from optax_mup._lab.train import learner
+from optax_mup._lab.train.optimizer import schedule
 
 CONFIG = Config(rule="sso", steps=400)
 WORDS = 8192
@@ -51,7 +52,7 @@ def as_words(corpus: Corpus) -> Corpus:
 
 
 def optimizer(run: Run) -> optax.GradientTransformation:
-    rate = rules.schedule(CONFIG.model_copy(update={"learning_rate": run.rate}))
+    rate = schedule(CONFIG.model_copy(update={"learning_rate": run.rate}))
     if run.optimizer == "adamw":
         return mup.adamw(rate, b1=run.momentum, layout=run.layout)
     given: dict[str, Any] = {"momentum": run.momentum, "others": run.others, "layout": run.layout}

@@ -15,7 +15,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 
 from optax_mup._lab import settings
 from optax_mup._lab.config import BYTES, Config
-from optax_mup._lab.train import rules, sizes
+from optax_mup._lab.train import sizes
 from optax_mup._lab.train.learner import Learner
 from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._tables import table
@@ -33,7 +33,7 @@ def row(config: Config, devices: int) -> dict[str, str]:
     # JAX asks the installed cuDNN for its version while it traces. Compiling does not need it.
     with mock.patch.object(fused_attention_stablehlo, "check_cudnn_version", return_value=91000):
         compiled = learner.compiled_step
-    update = h100.traced_step(rules.optimizer(config), learner.params)
+    update = h100.traced_step(learner.tx, learner.params)
     network = hlo.NVLINK_BYTES if devices <= h100.CARDS_IN_A_NODE else hlo.NETWORK_BYTES
     step, own = (
         hlo.count(x.as_text(), network, h100.TURNS["mean"])

@@ -4,7 +4,6 @@ The flags, the help, the keys that a TOML file may hold and the hints all come f
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
@@ -12,20 +11,15 @@ from pydantic import Field
 
 from optax_mup._lab.config import Config
 
-
-@dataclass(frozen=True)
-class Varies:
-    """Marks a list of values for one of the config's keys."""
-
-    key: str
-
+# The config's key for which each list of an experiment gives the values.
+LISTS = {"learning_rates": "learning_rate", "widths": "width", "depths": "layers", "seeds": "seed"}
 
 _T = TypeVar("_T")
 _Values = Annotated[list[_T], Field(min_length=1, max_length=100)] | None
-_LearningRates = Annotated[_Values[Annotated[float, Field(gt=0)]], Varies("learning_rate")]
-_Widths = Annotated[_Values[Annotated[int, Field(ge=2)]], Varies("width")]
-_Depths = Annotated[_Values[Annotated[int, Field(ge=1)]], Varies("layers")]
-_Seeds = Annotated[_Values[Annotated[int, Field(ge=0, lt=2**31)]], Varies("seed")]
+_LearningRates = _Values[Annotated[float, Field(gt=0)]]
+_Widths = _Values[Annotated[int, Field(ge=2)]]
+_Depths = _Values[Annotated[int, Field(ge=1)]]
+_Seeds = _Values[Annotated[int, Field(ge=0, lt=2**31)]]
 
 
 class Command(pydantic.BaseModel):
@@ -34,19 +28,12 @@ class Command(pydantic.BaseModel):
     model_config = Config.model_config
 
     name: ClassVar[str]
-    # Whether it takes one or more config files, instead of one or none.
-    many_files: ClassVar[bool] = False
-    # Whether it takes a run folder, in place of config files and the config's flags.
-    reads_a_run: ClassVar[bool] = False
-
-    @classmethod
-    def file_keys(cls) -> list[str]:
-        """The keys that its TOML files may hold."""
-        return [] if cls.reads_a_run else [*Config.model_fields]
+    # What the words that are not flags stand for.
+    takes: ClassVar[str] = "one TOML file"
 
 
 class Train(Command):
-    """Train a muP transformer on text, with its weights bounded."""
+    """Train a muP transformer on text, with its weights bounded. Flags override the file."""
 
     name = "train"
 
@@ -66,7 +53,7 @@ class Sample(Command):
     """Continue a prompt with a run's latest checkpoint."""
 
     name = "sample"
-    reads_a_run = True
+    takes = "a run folder"
 
     prompt: str = Field(
         default="", description="text, or token numbers for a run on tokens with no --tokenizer"
@@ -91,17 +78,8 @@ class Grid(Command):
 
     @classmethod
     def file_keys(cls) -> list[str]:
-        return [*super().file_keys(), *cls.model_fields, *["variants"] * cls.has_variants]
-
-    @classmethod
-    def varied(cls) -> dict[str, str]:
-        """The config's key that each list varies."""
-        return {
-            key: mark.key
-            for key, field in cls.model_fields.items()
-            for mark in field.metadata
-            if isinstance(mark, Varies)
-        }
+        """The keys that its TOML files may hold."""
+        return [*Config.model_fields, *cls.model_fields, *["variants"] * cls.has_variants]
 
     @classmethod
     def default_heads(cls, given: Collection[str]) -> tuple[int, ...]:
@@ -139,7 +117,7 @@ class Compare(Grid):
     """Train several configs with several seeds."""
 
     name = "compare"
-    many_files = True
+    takes = "one or more TOML files"
 
     learning_rates: _LearningRates = Field(
         default=None, description="of which the first seed picks the best (default: learning_rate)"
@@ -163,6 +141,5 @@ class CoordCheck(Grid):
         return (2, 4, 8, 16)
 
 
-COMMANDS: dict[str, type[Command]] = {
-    command.name: command for command in (Train, Sample, Sweep, Compare, CoordCheck)
-}
+GRIDS = (Sweep, Compare, CoordCheck)
+COMMANDS: dict[str, type[Command]] = {command.name: command for command in (Train, Sample, *GRIDS)}

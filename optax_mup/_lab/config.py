@@ -37,13 +37,15 @@ _TOP_K = ("top_k", "top_1_repeated")
 _SCHEDULED_RADIUS = ("recipe", "sso", "muon_sphere", "post_clip", "pre_decay", "renormalize")
 # Keys that say where a run is launched. They do not affect what it computes.
 LAUNCH_KEYS = ("out", "coordinator", "processes", "process_id")
-# Keys that may differ when a run resumes, since they change it at most by rounding.
+SOURCE_KEYS = ("data", "tokens")
+# Keys that may differ when a run resumes. The corpus may move, since its checksum is compared, and
+# the rest change a run at most by rounding.
 CHANGEABLE_KEYS = (
     *LAUNCH_KEYS,
+    *SOURCE_KEYS,
     *("distributed", "mesh_data", "mesh_fsdp", "mesh_tensor"),
     *("accumulation_steps", "remat", "fused_attention", "checkpoint_every", "log_every"),
 )
-SOURCE_KEYS = ("data", "tokens")
 ACTIVE_EXPERTS = 2
 BYTES, MAX_VOCABULARY = 256, 2**21
 # A file in every `out` folder, which holds the name of the command that writes there.
@@ -217,6 +219,10 @@ class Config(pydantic.BaseModel):
 
     def mesh_sizes(self) -> dict[str, int]:
         return {"data": self.mesh_data, "fsdp": self.mesh_fsdp, "tensor": self.mesh_tensor}
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_size
 
     @property
     def part_size(self) -> int:

@@ -1,198 +1,116 @@
-"""Parses a command line with tyro, into the command, its config files and the flags given.
+"""Parses a command line into the command, its files and the flags that were given.
 
-Tyro gets a `TypedDict` of each command's fields, so that it returns only the flags that were given.
-Pydantic converts their text, so a flag takes the same values as its key does in a file.
+Every field of the command and of the config is a flag. Argparse splits the words, and Pydantic
+converts them, so that a flag takes the same values as its key does in a file.
 """
 
-import contextlib
+import argparse
 import functools
-import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TypedDict, get_args, get_origin
+from typing import Any, NoReturn
 
 import pydantic
-import tyro
-from pydantic.fields import FieldInfo
 
 from optax_mup._lab import settings, storage
-from optax_mup._lab.commands import COMMANDS, Command, Grid
+from optax_mup._lab.commands import COMMANDS, Command, Compare, Sample
 from optax_mup._lab.config import SOURCE_KEYS, Config
 from optax_mup._lab.errors import UserError
 
-_PROGRAM = "optax-mup"
-_HELP = ("-h", "--help")
-# A negative number, a lone dash and text with a space are values, though they start with a dash.
-_LOOKS_LIKE_A_FLAG = re.compile(r"-[^\d. ][^ ]*")
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-class Parsed(NamedTuple):
-    command: type[Command]
-    files: list[Path]
-    flags: dict[str, Any]
+class _Switch(argparse.Action):
+    """A flag with an optional true or false. In `--remat big.toml`, the file is not its value."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if values.endswith(".toml"):
+            namespace.files, values = [*namespace.files, values], self.const
+        setattr(namespace, self.dest, values)
 
 
-class _Flag(NamedTuple):
-    key: str
-    field: FieldInfo
-    # The type of its value, or of each value in its list.
-    kind: Any
-    is_list: bool
-
-    @property
-    def name(self) -> str:
-        return "--" + self.key.replace("_", "-")
-
-    @property
-    def bare(self) -> str | None:
-        """The value that it has when it is given without one, if it may be."""
-        return "true" if self.kind is bool else "" if self.key == "resume" else None
-
-    @property
-    def metavar(self) -> str:
-        if self.bare is not None:
-            return "[BOOL]" if self.kind is bool else "[FOLDER]"
-        if get_origin(self.kind) is Literal:
-            return "NAME"
-        types = {self.kind, *get_args(self.kind)}
-        one = "INT" if int in types else "FLOAT" if float in types else "TEXT"
-        return f"{one} [{one} ...]" if self.is_list else one
-
-    @property
-    def help(self) -> str:
-        options = get_args(self.kind) if get_origin(self.kind) is Literal else ()
-        return f"{self.field.description}{': ' if options else ''}{', '.join(options)}"
-
-    def convert(self, text: str) -> Any:
-        read = pydantic.TypeAdapter(self.kind).validate_strings
-        try:
-            if self.is_list:
-                return [read(item) for item in text.strip("[]").replace(",", " ").split()]
-            return read(text)
-        except pydantic.ValidationError as error:
-            raise settings.wrong_value(f"`{self.name}`", error) from None
+# Arguments of `add_argument`, by a field's type in its JSON schema.
+_FORMS: dict[str, dict[str, Any]] = {
+    "boolean": {"metavar": "BOOL", "nargs": "?", "const": "true", "action": _Switch},
+    "integer": {"metavar": "INT"},
+    "number": {"metavar": "FLOAT"},
+    "string": {"metavar": "TEXT"},
+    "array": {"metavar": "NUMBER", "nargs": "+"},
+}
+_RESUME = {"metavar": "FOLDER", "nargs": "?", "const": ""}
 
 
-def _flags_of(command: type[Command]) -> list[_Flag]:
-    varied = command.varied() if issubclass(command, Grid) else {}
-    fields = command.model_fields | ({} if command.reads_a_run else Config.model_fields)
-    kinds = {key: fields[single].annotation for key, single in varied.items()}
-    kinds |= {"layer_multipliers": float}
-    return [
-        _Flag(key, field, kinds.get(key, field.annotation), key in kinds)
-        for key, field in fields.items()
-    ]
+def _models(command: type[Command]) -> list[type[pydantic.BaseModel]]:
+    return [command] if command is Sample else [command, Config]
 
 
-def _argument(
-    nargs: int | Literal["*"], metavar: str, read: Callable[[list[str]], Any], help: str, hint: str
-) -> Any:
-    """An annotation that tells tyro how to read one argument and how to show it in the help."""
-    reader = tyro.constructors.PrimitiveConstructorSpec(
-        nargs=nargs,
-        metavar=metavar,
-        instance_from_str=read,
-        is_instance=lambda _: True,
-        str_from_instance=lambda value: [str(value)],
-    )
-    return Annotated[Any, reader, tyro.conf.arg(help=help, help_behavior_hint=hint)]
+def _add_flag(parser: argparse.ArgumentParser, key: str, schema: dict[str, Any]) -> None:
+    # An optional field's schema lists its own type first, and then null.
+    form = _RESUME if key == "resume" else _FORMS[schema.get("anyOf", [schema])[0]["type"]]
+    about = schema["description"] + (f": {', '.join(schema['enum'])}" if "enum" in schema else "")
+    if schema["default"] not in (None, ""):
+        about += f" (default: {schema['default']})"
+    parser.add_argument(f"--{key.replace('_', '-')}", help=about, **form)
+    if "_" in key:
+        parser.add_argument(f"--{key}", help=argparse.SUPPRESS, **form)
 
 
-def _option(flag: _Flag) -> Any:
-    hint = "" if flag.field.default in (None, "") else f"(default: {flag.field.default})"
-    return _argument(1, flag.metavar, lambda texts: flag.convert(*texts), flag.help, hint)
-
-
-def _subcommand(command: type[Command]) -> Any:
-    if command.reads_a_run:
-        files = _argument("*", "RUN", list, "a run folder", "")
-    elif command.many_files:
-        files = _argument(
-            "*", "CONFIG ...", list, "one or more TOML files; flags override them", ""
+@functools.cache
+def _parser() -> _Parser:
+    # With no defaults, the result holds only the flags that were given.
+    options: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
+    parser = _Parser(prog="optax-mup", **options)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        own = commands.add_parser(
+            name, help=command.__doc__, description=command.__doc__, **options
         )
-    else:
-        files = _argument("*", "CONFIG", list, "a TOML file; flags override it", "")
-    fields = {"files": tyro.conf.Positional[files]}
-    fields |= {flag.key: _option(flag) for flag in _flags_of(command)}
-    given = TypedDict(command.__name__, fields, total=False)  # pyright: ignore
-    about = " ".join(str(command.__doc__).split())
-    return Annotated[given, tyro.conf.subcommand(command.name, description=about)]
+        own.add_argument(
+            "files", nargs="*", action="extend", default=[], metavar="PATH", help=command.takes
+        )
+        for model in _models(command):
+            for key, schema in model.model_json_schema()["properties"].items():
+                _add_flag(own, key, schema)
+    return parser
 
 
-def _run_tyro(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    commands = functools.reduce(operator.or_, map(_subcommand, COMMANDS.values()))
-    return tyro.cli(commands, prog=_PROGRAM, args=words, return_unknown_args=True)
+def _convert(key: str, kind: Any, text: str | list[str]) -> Any:
+    if isinstance(text, list):
+        # A list may be written as `1 2`, `1,2` or `[1, 2]`.
+        text = re.findall(r"[^][,\s]+", " ".join(text))
+    try:
+        value = pydantic.TypeAdapter(kind).validate_python(text)
+    except pydantic.ValidationError as error:
+        raise settings.wrong_value(f"`--{key.replace('_', '-')}`", error) from None
+    return list(value) if isinstance(text, list) else value
 
 
-def _show_help(command: type[Command] | None) -> NoReturn:
-    # A reader such as `head` may close the pipe before the help ends.
-    with contextlib.suppress(BrokenPipeError):
-        _run_tyro([command.name, "--help"] if command else ["--help"])
-    raise SystemExit(0)
-
-
-def _usage_error(cause: str, command: type[Command] | None = None) -> UserError:
-    return UserError(f"{cause}. See `{_PROGRAM}{f' {command.name}' if command else ''} --help`.")
-
-
-def _attach_values(command: type[Command], words: Sequence[str]) -> list[str]:
-    """Rewrites every flag as one word, `--key=value`.
-
-    Tyro has no flag with an optional value. One with any number of values would also take the
-    config file in `--resume run c.toml` and in `--seeds=1,2 c.toml`.
-    """
-    flags = {flag.name: flag for flag in _flags_of(command)}
-
-    def is_value(word: str) -> bool:
-        name = word.partition("=")[0].replace("_", "-")
-        return name not in flags and not _LOOKS_LIKE_A_FLAG.fullmatch(word)
-
-    attached, left = [], list(words)
-    while left and left[0] != "--":
-        word = left.pop(0)
-        if flag := flags.get(word.replace("_", "-")):
-            values = []
-            while left and is_value(left[0]) and (flag.is_list or not values):
-                if flag.kind is bool and left[0].endswith(".toml"):
-                    break
-                values.append(left.pop(0))
-            if not values and flag.bare is None:
-                raise _usage_error(f"`{flag.name}` needs a value", command)
-            word = f"{flag.name}={' '.join(values) if values else flag.bare}"
-        elif word.startswith("-") and is_value(word):
-            # A file's name, which tyro would take for a flag.
-            word = f"./{word}"
-        attached.append(word)
-    return attached + left
-
-
-def parse(words: Sequence[str]) -> Parsed:
+def parse(words: Sequence[str]) -> tuple[type[Command], list[Path], dict[str, Any]]:
     """With `--help`, prints the help and exits."""
-    command = COMMANDS.get(words[0]) if words else None
-    if any(word in _HELP for word in (words[: words.index("--")] if "--" in words else words)):
-        _show_help(command)
-    # Tyro would report these mistakes in a box of several lines, and with another exit status.
-    if command is None:
-        cause = f"unknown command {words[0]!r}" if words else "no command is given"
-        raise _usage_error(f"{cause}. Start with one of {', '.join(COMMANDS)}")
-    flags, unknown = _run_tyro([command.name, *_attach_values(command, words[1:])])
-    files = flags.pop("files", [])
-    for key in SOURCE_KEYS:
+    given, left = _parser().parse_known_args(words)
+    texts = vars(given)
+    command = COMMANDS[texts.pop("command")]
+    kinds = {key: x.annotation for m in _models(command) for key, x in m.model_fields.items()}
+    if unknown := [word.partition("=")[0] for word in left if word.startswith("-")]:
+        hint = settings.suggest(unknown[0].lstrip("-"), kinds)
+        raise UserError(f"unknown argument {unknown[0]!r}. {hint}")
+    # Argparse takes only the first run of files, and leaves those that follow a later flag.
+    files = texts.pop("files") + left
+    flags = {key: _convert(key, kinds[key], text) for key, text in texts.items()}
+    for key in flags.keys() & SOURCE_KEYS:
         # The shell turns an unquoted pattern into several words, and the flag gets only the first.
-        if (suffix := Path(flags.get(key, "")).suffix) not in ("", ".toml") and (
-            more := [name for name in files if name.endswith(suffix)]
-        ):
+        suffix = Path(flags[key]).suffix
+        if suffix not in ("", ".toml") and (more := [x for x in files if x.endswith(suffix)]):
             raise UserError(
                 f"`--{key}` takes one path, but {more[0]} follows it. Give the folder, or put the "
                 "pattern in quotes."
             )
-    if unknown := unknown or ([] if command.many_files else files[1:]):
-        name = unknown[0].partition("=")[0]
-        hint = settings.suggest(name.lstrip("-"), [flag.key for flag in _flags_of(command)])
-        raise UserError(f"unknown argument {name!r}. {hint}")
-    if command.many_files and not files:
-        raise _usage_error(f"`{command.name}` needs one or more config files", command)
-    if command.reads_a_run and not files:
-        raise _usage_error(f"`{command.name}` needs a run folder", command)
-    return Parsed(command, [storage.locate(file) for file in files], flags)
+    if files[1:] and command is not Compare:
+        raise UserError(f"unknown argument {files[1]!r}. `{command.name}` takes {command.takes}.")
+    if not files and command in (Compare, Sample):
+        raise UserError(f"`{command.name}` needs {command.takes}. See its `--help`.")
+    return command, [storage.locate(file) for file in files], flags

@@ -1,7 +1,6 @@
 """Reads settings from TOML files, and says what is wrong with them."""
 
 import difflib
-import io
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from optax_mup._lab import storage
-from optax_mup._lab.commands import COMMANDS, Train
+from optax_mup._lab.commands import GRIDS
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 
@@ -34,7 +33,7 @@ def read(path: Path | None) -> dict[str, Any]:
     with storage.explained("read the config", path, "Check the path."):
         content = path.read_bytes()
     try:
-        return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read())
+        return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise UserError(f"the config {path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -47,7 +46,7 @@ def read(path: Path | None) -> dict[str, Any]:
 def check_keys(path: Path | None, values: Mapping[str, Any], known: Collection[str]) -> None:
     for key, value in values.items():
         if key not in known:
-            if owners := [name for name, other in COMMANDS.items() if key in other.file_keys()]:
+            if owners := [grid.name for grid in GRIDS if key in grid.file_keys()]:
                 hint = f"It is for `optax-mup {'` and `'.join(owners)}`."
             elif isinstance(value, dict) and "variants" in known:
                 hint = "The only sections are [variants.NAME]."
@@ -69,7 +68,12 @@ def validate(
         raise wrong_value(f"`{key}`" if key in overrides else f"`{key}` in {path}", error) from None
 
 
-def load(path: Path | None, overrides: Mapping[str, Any]) -> Config:
+def load_values(path: Path | None) -> dict[str, Any]:
+    """What a training config's file holds, with only its keys checked."""
     values = read(path)
-    check_keys(path, values, Train.file_keys())
-    return validate(Config, path, values, overrides)
+    check_keys(path, values, Config.model_fields)
+    return values
+
+
+def load(path: Path | None, overrides: Mapping[str, Any]) -> Config:
+    return validate(Config, path, load_values(path), overrides)

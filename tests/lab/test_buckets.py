@@ -85,6 +85,7 @@ with bucket.standing_in("store"):
 """
 
 
+@pytest.mark.slow
 def test_an_installed_tensorflow_is_not_the_way_to_a_bucket():
     """In a new interpreter, since `epath` chooses once."""
     Path("tensorflow").mkdir()

@@ -9,7 +9,7 @@ import pytest
 import optax_mup as mup
 from optax_mup._lab import entry, settings
 from optax_mup._lab.config import Config
-from optax_mup._lab.train import learner, rules
+from optax_mup._lab.train import learner, optimizer
 from tests.helpers import stepper
 from tests.lab.helpers import TINY, metrics
 
@@ -19,6 +19,7 @@ CONTROLS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("workspace", "no_run_plots")
 def test_a_run_with_every_control_learns_and_its_folder_opens_again():
     command = f"train {TINY} --steps 30 --data text.txt {CONTROLS} --out a".split()
@@ -35,7 +36,7 @@ def test_a_run_with_every_control_learns_and_its_folder_opens_again():
 def test_the_trainers_recipe_is_the_librarys_with_its_defaults():
     params = {"bias": np.zeros(3, "f"), "kernel": np.eye(3, dtype="f")}
     ends = []
-    for tx in (rules.optimizer(Config(rule="recipe", steps=200)), mup.recipe(200)):
+    for tx in (optimizer.build(Config(rule="recipe", steps=200), mup.Layout()), mup.recipe(200)):
         moved, state, step = params, tx.init(params), stepper(tx)
         for i in range(200):
             moved, state = step(moved, state, jax.tree.map(lambda x, i=i: x + np.sin(i), params))
@@ -44,15 +45,63 @@ def test_the_trainers_recipe_is_the_librarys_with_its_defaults():
         np.testing.assert_allclose(ends[0][path], ends[1][path], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("steps", "warmup", "cooldown"),
+    [(600, 0.02, 0.98), (30, 0.05, 0.5), (7, 1, 0), (7, 0, 1), (1, 0, 0)],
+)
+def test_the_rate_rises_and_falls_in_straight_lines_and_is_never_0(steps, warmup, cooldown):
+    config = Config(steps=steps, warmup=warmup, cooldown=cooldown, learning_rate=0.1)
+    count, rise, fall = np.arange(steps), max(warmup * steps, 1), max(cooldown * steps, 1)
+    expected = 0.1 * np.minimum(1, np.minimum((count + 1) / rise, (steps - count) / fall))
+    np.testing.assert_allclose(jax.jit(optimizer.schedule(config))(count), expected, atol=2e-8)
+
+
+# A parameter's role, and its in and out axes from the end, by the name of its module.
+MODULES = {
+    "embed": ("embedding", [-2], [-1]),
+    "head": ("head", [-2], [-1]),
+    **dict.fromkeys(["attention_norm", "mlp_norm", "final_norm"], ("gain", [], [-1])),
+    **dict.fromkeys(["query", "key", "value"], ("hidden", [-3], [-2, -1])),
+    "out": ("hidden", [-3, -2], [-1]),
+    **dict.fromkeys(["up", "down", "router"], ("hidden", [-2], [-1])),
+}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"head_size": 64, "layers": 3, "compute_dtype": "bfloat16", "split_heads": True},
+        {"head_size": 128, "split_heads": True},
+        {"scan_layers": True, "experts": 3, "remat": True, "split_heads": True},
+        {"scan_layers": True, "experts": 3, "layers": 1, "layer_multipliers": [0.5]},
+    ],
+    ids=str,
+)
+def test_the_traced_layout_is_the_one_that_stored_runs_were_trained_with(keys):
+    config = Config(**keys)
+    (_, params), layout = learner.blank_model(config, 256), optimizer.read_layout(config, 256)
+    for path, spec in mup.resolve(params, layout=layout).items():
+        module = path.split("/")[-2]
+        role, *sides = MODULES[module]
+        ins, outs = (int(np.prod([spec.shape[axis] for axis in side])) for side in sides)
+        pieces = config.heads if config.split_heads and module in ("query", "key", "value") else 1
+        assert (spec.role, spec.scale) == (role, 8 if role == "head" else 1), path
+        assert (spec.in_sizes, spec.out_sizes) == ((ins,), (outs // pieces,) * pieces), path
+        assert spec.stack_axes == tuple(range(len(spec.shape) - sum(map(len, sides)))), path
+
+
 def test_the_published_hyperball_promises_no_bound_on_the_other_roles():
-    assert rules.promises_bound(Config(rule="hyperball"))
-    assert not rules.promises_bound(Config(rule="hyperball", variant="published"))
+    assert optimizer.promises_bound(Config(rule="hyperball"))
+    assert not optimizer.promises_bound(Config(rule="hyperball", variant="published"))
 
 
 @pytest.mark.parametrize("scan_layers", [False, True])
 def test_multipliers_reach_their_parameters(scan_layers):
     config = Config(scan_layers=scan_layers, layer_multipliers=[1, 0.5], gain_lr_multiplier=3)
-    specs = mup.resolve(learner.blank_model(config, 256)[1], layout=rules.layout(config))
+    specs = mup.resolve(
+        learner.blank_model(config, 256)[1], layout=optimizer.read_layout(config, 256)
+    )
     last = specs[f"blocks/{'' if scan_layers else '1/'}attention_norm/scale"]
     assert last.lr_multiplier * (last.layer_multipliers or [1])[-1] == 1.5
 

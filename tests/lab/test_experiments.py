@@ -10,6 +10,7 @@ from optax_mup._lab import entry
 from optax_mup._lab.commands import COMMANDS, Sweep
 from optax_mup._lab.experiments import plan, sweep
 from optax_mup._lab.train import learner, loop
+from tests.lab.helpers import slow
 
 EXPERIMENTS = sorted(Path(__file__).parents[2].glob("configs/experiments/*.toml"))
 TINY = """
@@ -108,8 +109,10 @@ def forget_the_sampling(folder):
         file.write_text(json.dumps(run))
 
 
-@pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("name", ["sweep", "compare"])
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [("compare", False), slow("sweep", False), slow("sweep", True), slow("compare", True)],
+)
 def test_an_experiment_goes_on_with_the_sampling_that_it_began_with(command, name, named):
     top = f"{TINY}width = 16\nlearning_rates = [0.01]\n"
     Path("c.toml").write_text(f"{top}[variants.b]")
@@ -124,6 +127,18 @@ def test_an_experiment_goes_on_with_the_sampling_that_it_began_with(command, nam
     assert samplings("new") == ["epochs"] * 3
 
 
+def test_the_coordinate_check_measures_each_width_once(command, monkeypatch):
+    Path("c.toml").write_text(TINY)
+    flags = "coord-check c.toml --widths 8 16 --steps 1"
+    # Two such narrow widths give no verdict.
+    assert command(flags, status=1).count("measured") == 2
+    layer = results("runs/coord-check-c")["layers"]["blocks/0/attention/logits"]
+    assert np.shape(layer["change"]) == (2, 2)
+    monkeypatch.delattr(learner, "first_params")
+    assert command(flags, status=1).count("(done before)") == 2
+
+
+@pytest.mark.slow
 def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeypatch):
     Path("c.toml").write_text(TINY.replace('data = "text.txt"', "") + "scan_layers = true")
     flags = "coord-check c.toml --widths 32 512 --head-size 16 --context 32"
@@ -133,7 +148,7 @@ def test_the_coordinate_check_passes_mup_and_fails_the_baseline(command, monkeyp
     assert "Failed in" in command(f"{flags} --learning-rate 0.001 --out plain", status=1)
     assert "blocks/mlp/down" in results("plain")["offenders"]
 
-    monkeypatch.delattr(learner, "new_model")
+    monkeypatch.delattr(learner, "first_params")
     forget_the_sampling("runs/coord-check-c")
     assert command(f"{flags} --rule adamw").count("(done before)") == 2
     assert "`rule` is 'muon'" in command(f"{flags} --rule muon", status=1)

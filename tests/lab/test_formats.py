@@ -1,19 +1,20 @@
 """Folders that earlier releases wrote. Never write `format-1` again: it stands for users' runs."""
 
-import gzip
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 
 from optax_mup._lab import entry
-from optax_mup._lab.config import Config
+from optax_mup._lab.config import CHANGEABLE_KEYS, Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.data.sources import load_corpus
-from optax_mup._lab.train import folder
-from tests.lab.helpers import before_step, main, metrics, saved, shard, terminate
+from optax_mup._lab.train import folder, resume
+from optax_mup._migrate import runs
+from tests.lab.helpers import before_step, main, metrics, saved, shard, slow, terminate
 
 
 @pytest.fixture(autouse=True)
@@ -35,34 +36,29 @@ def test_an_interrupted_run_of_format_1_goes_on(capsys):
     assert {int(count) for count in counts} == {12}
 
 
-@pytest.mark.parametrize("mesh", ["1", "2"])
-def test_a_run_of_the_recipes_format_1_is_upgraded_when_it_resumes(mesh, capsys):
-    shutil.copytree(Path(__file__).parents[1] / "release/c7b892f/run", "old")
-    np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
-    before = metrics("old")
-    assert entry.main(["train", "--resume", "old", "--mesh-fsdp", mesh]) == 0
-    assert "Resumed after step 10" in capsys.readouterr().out
-    after = metrics("old")
-    assert after[: len(before)] == before
-    assert after[-1]["loss"] < before[-1]["loss"]
-    assert saved("old")["opt_state"]["6/count"] == 20
-
-
-def test_a_run_that_began_under_another_default_rule_resumes_with_its_own_file(capsys):
-    shutil.copytree(Path(__file__).with_name("format-1"), "old")
-    np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
-    defaults = ("rule", "learning_rate", "radius", "warmup", "cooldown")
-    lines = [
-        x for x in Path("old/config.toml").read_text().splitlines() if not x.startswith(defaults)
-    ]
-    Path("mine.toml").write_text("\n".join([*lines, 'out = "old"']))
-    assert entry.main(["train", "mine.toml", "--resume"]) == 0
-    assert "Training with sso" in capsys.readouterr().out
-    assert Config().rule == "recipe"
-
-
-@pytest.mark.parametrize("own_file", ["", "mine.toml"])
 @pytest.mark.parametrize("stored", ["lab/format-1", "release/c7b892f/run"])
+def test_a_stored_run_keeps_the_defaults_that_it_began_with(stored, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / stored, "old")
+    began = resume.config_of("old", None, {})
+    assert (began.sampling, began.final_radius) == ("random", None)
+
+    later = {"rule": "muon", "sampling": "epochs", "momentum": 0.5, "seed": 7, "final_radius": 1.0}
+    fields = {key: (Config.model_fields[key].annotation, value) for key, value in later.items()}
+    monkeypatch.setattr(resume, "Config", pydantic.create_model("New", __base__=Config, **fields))
+    # The user's own file leaves every setting to its default.
+    Path("mine.toml").write_text('tokens = "tokens.bin"\nout = "old"')
+    for file in (None, Path("mine.toml")):
+        resumed = resume.config_of("old", file, {})
+        for key in Config.model_fields.keys() - CHANGEABLE_KEYS:
+            assert getattr(resumed, key) == getattr(began, key), key
+
+
+def test_every_key_that_shapes_a_run_has_a_value_for_runs_that_do_not_name_it():
+    assert Config.model_fields.keys() - CHANGEABLE_KEYS <= runs.UNNAMED_SETTINGS.keys()
+
+
+@pytest.mark.parametrize("own_file", [slow(""), "mine.toml"])
+@pytest.mark.parametrize("stored", ["lab/format-1", slow("release/c7b892f/run")])
 def test_a_run_that_drew_at_random_goes_on_so(stored, own_file, monkeypatch, capsys):
     shutil.copytree(Path(__file__).parents[1] / stored, "old")
     np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
@@ -88,37 +84,40 @@ def test_a_run_that_drew_at_random_goes_on_so(stored, own_file, monkeypatch, cap
         assert drawn[step].tolist() == [*np.random.default_rng([0, step]).integers(280, size=4)]
 
 
-def corpora():
-    shard("t.bin", np.arange(2000) % 300)
-    Path("a.jsonl").write_text('{"text": "one document"}\n' * 80)
-    Path("folder").mkdir()
-    Path("folder/a.txt").write_text("some text\n" * 80)
-    Path("folder/b.gz").write_bytes(gzip.compress(b"more text\n"))
-    Path("folder/up").symlink_to("..")
+@pytest.mark.parametrize(
+    ("source", "checksum", "vocabulary", "first"),
+    [
+        ({"tokens": "pair"}, 491867034, 999, [285, 286, 287]),
+        ({"data": "a.txt"}, 1017958261, 256, [120, 116, 10]),
+    ],
+)
+def test_a_corpus_has_the_checksum_and_batches_that_it_had(source, checksum, vocabulary, first):
+    """The numbers are those of commit bef351c."""
+    Path("a.txt").write_text("some text\n" * 80)
     Path("pair").mkdir()
     for name in ("train", "val"):
         (np.arange(5 * 10**6) % 999).astype("<u2").tofile(f"pair/{name}.bin")
-
-
-@pytest.mark.parametrize(
-    ("source", "checksum", "vocabulary", "first", "misread"),
-    [
-        ({"tokens": "t.bin"}, 3513043979, 55433, [254, 255, 256], True),
-        ({"data": "a.jsonl"}, 1494305270, 256, [101, 120, 116], True),
-        ({"data": "folder"}, 1017958261, 256, [120, 116, 10], True),
-        ({"tokens": "pair"}, 491867034, 999, [285, 286, 287], False),
-        ({"data": "folder/a.txt"}, 1017958261, 256, [120, 116, 10], False),
-    ],
-)
-def test_a_run_goes_on_with_the_corpus_as_its_release_read_it(
-    source, checksum, vocabulary, first, misread
-):
-    """The numbers are those of commit bef351c."""
-    corpora()
-    corpus = load_corpus(Config(**source), checksum)
+    corpus = load_corpus(Config(**source))
     assert (corpus.checksum, corpus.vocabulary) == (checksum, vocabulary)
     assert corpus.batch(0, 3, 2, 64)[1, :3].tolist() == first
-    assert (load_corpus(Config(**source)).checksum != checksum) == misread
+
+
+def test_a_run_that_took_a_shards_header_for_tokens_is_refused_and_still_opens(capsys):
+    shutil.copytree(Path(__file__).with_name("format-1"), "old")
+    shard("tokens.bin", np.arange(2000) % 300)
+    # The checksum that commit bef351c gave this file.
+    run = folder.read_run(Path("old")) | {"checksum": 3513043979}
+    Path("old/run.json").write_text(json.dumps(run))
+
+    def contents():
+        return {file: file.read_bytes() for file in Path("old").rglob("*") if file.is_file()}
+
+    before = contents()
+    assert main("train --resume old") == 1
+    assert "an earlier release read its files differently" in capsys.readouterr().err
+    assert contents() == before
+    assert entry.main(["sample", "old", "--prompt", "1 2", "--length=3", "--temperature=0"]) == 0
+    assert capsys.readouterr().out == "1 2 3 4 5\n"
 
 
 def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):
@@ -134,3 +133,17 @@ def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):
     assert entry.main(["train", "--resume", "old"]) == 0
     assert "validation loss 1.5000" in capsys.readouterr().out
     assert entry.main(["train", "--resume", "old", "--steps", "41"]) == 1
+
+
+# Last, because an upgrade clears JAX's caches, which the tests above share.
+@pytest.mark.parametrize("mesh", [slow("1"), "2"])
+def test_a_run_of_the_recipes_format_1_is_upgraded_when_it_resumes(mesh, capsys):
+    shutil.copytree(Path(__file__).parents[1] / "release/c7b892f/run", "old")
+    np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
+    before = metrics("old")
+    assert entry.main(["train", "--resume", "old", "--mesh-fsdp", mesh]) == 0
+    assert "Resumed after step 10" in capsys.readouterr().out
+    after = metrics("old")
+    assert after[: len(before)] == before
+    assert after[-1]["loss"] < before[-1]["loss"]
+    assert saved("old")["opt_state"]["6/count"] == 20

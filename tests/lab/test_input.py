@@ -105,14 +105,11 @@ def test_an_existing_run_folder_is_kept(refusal):
     assert [path.read_text() for path in Path("old").iterdir()] == ["mine"]
 
 
-def test_without_the_extra_the_command_says_what_to_install(refusal, monkeypatch):
-    monkeypatch.setattr(entry, "_TRAIN_EXTRA", ("no_such_package",))
-    assert 'pip install ".[train]"' in refusal()
-
-
-def test_a_flax_that_does_not_load_gets_one_line(refusal, monkeypatch):
+def test_without_a_package_the_command_says_what_to_install(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "optax_mup._lab.train.run", None)
-    assert "pip install --upgrade flax" in refusal()
+    line = refusal()
+    assert 'pip install ".[train]"' in line
+    assert "pip install --upgrade flax" in line
 
 
 def test_files_saved_on_windows_read_as_clean_ones(tmp_path):

@@ -46,6 +46,7 @@ def in_two_processes(
     return [one.exitcode, two.exitcode], [Path(f"{i}.log").read_text() for i in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
 @pytest.mark.xdist_group("sso_run")
 def test_two_processes_train_as_one_does(sso_run):
@@ -72,6 +73,7 @@ def test_two_processes_train_as_one_does(sso_run):
             assert two[key] == pytest.approx(one[key], rel=1e-3) if key in one else key not in two
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
 def test_processes_that_share_no_disk_train_only_if_no_checkpoint_is_wanted():
     Path("other/run").mkdir(parents=True)
@@ -89,6 +91,7 @@ def test_processes_that_share_no_disk_train_only_if_no_checkpoint_is_wanted():
     assert not os.listdir("other/run")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
 def test_two_tasks_of_open_mpi_5_find_each_other():
     def started(rank):
@@ -109,6 +112,7 @@ def test_two_tasks_of_open_mpi_5_find_each_other():
     assert (status("a"), steps_saved("a")) == ("finished", [10])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
 def test_a_signal_to_one_process_stops_both_at_one_saved_step():
     Path("store/mine").mkdir(parents=True)
@@ -138,6 +142,7 @@ def test_a_signal_to_one_process_stops_both_at_one_saved_step():
     assert 40 <= first < second
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
 def test_each_process_reads_only_its_own_sequences_and_a_bad_one_stops_both():
     # The second half of the second batch belongs to process 1.
@@ -153,6 +158,7 @@ def test_each_process_reads_only_its_own_sequences_and_a_bad_one_stops_both():
     assert (status("a"), metrics("a")[-1]["step"]) == ("failed", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two processes compute on CPUs")
 def test_a_process_that_fails_inside_a_save_does_not_wait_for_the_other():
     flags = f"{CHEAP} --mesh-data -1 --out a"
@@ -162,6 +168,7 @@ def test_a_process_that_fails_inside_a_save_does_not_wait_for_the_other():
     assert statuses[1] not in (0, 75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("second", "messages"),
     [

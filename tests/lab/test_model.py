@@ -10,11 +10,11 @@ import pytest
 from flax import nnx
 
 from optax_mup._lab.config import Config
-from optax_mup._lab.train import attention, cross_entropy, learner, placement, rules
+from optax_mup._lab.train import attention, cross_entropy, learner, optimizer, placement
 from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._lab.train.model import Attention, Mixture, Signals, Transformer
 from optax_mup._lab.train.paths import by_path
-from tests.lab.helpers import CHEAP, main
+from tests.lab.helpers import CHEAP, main, slow
 
 TINY = {"width": 16, "head_size": 8, "context": 8, "batch_size": 4}
 TOKENS = np.random.default_rng(0).integers(32, size=(4, 9), dtype=np.int32)
@@ -55,7 +55,7 @@ def test_bfloat16_products_leave_the_weights_and_gradients_in_float32():
     assert all("lhs_precision_type = bf16, rhs_precision_type = bf16" in line for line in wide)
 
 
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize("scan", [slow(False), True])
 def test_remat_gives_the_same_gradients_and_keeps_only_each_blocks_input(scan):
     plain, again = built(scan_layers=scan), built(scan_layers=scan, remat=True)
     for a, b in zip(*map(jax.tree.leaves, map(loss_and_grads, (plain, again))), strict=True):
@@ -106,6 +106,7 @@ def test_cudnn_is_chosen_only_where_it_runs(capability, changes, expected):
         assert attention.implementation(config, None) == expected.replace("cudnn", "xla")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("workspace", "no_run_plots")
 def test_no_command_asks_a_t4_for_attention_in_bfloat16(monkeypatch):
     """XLA cannot compile that for one. `make t4` compiles these commands' programs in full."""
@@ -208,8 +209,9 @@ def test_the_summary_of_activations():
 
 
 def test_the_baseline_gives_muon_to_every_hidden_matrix_and_no_other():
-    _, params = learner.blank_model(Config(**TINY, scan_layers=True, experts=3), 32)
-    specs = jax.tree.structure(params).flatten_up_to(rules.muon_routing(params))
+    config = Config(**TINY, scan_layers=True, experts=3)
+    (_, params), layout = learner.blank_model(config, 32), optimizer.read_layout(config, 32)
+    specs = jax.tree.structure(params).flatten_up_to(optimizer.muon_routing(layout, params))
     fans = {
         path.removeprefix("blocks/").removesuffix("/kernel"): tuple(
             np.prod(np.take(x.shape, axes)) for axes in spec

@@ -19,6 +19,7 @@ FILES = {
     "grid.toml": "widths = [32, 64]\nseeds = [4, 5]",
     "old/config.toml": "steps = 9",
     "old/run.json": json.dumps({"format": 1}),
+    "same.toml": "steps = 9\nlog_every = 3",
 }
 TRUE = ["true", "True", "TRUE", "1", "yes", "y", "on", "t"]
 FALSE = ["false", "False", "FALSE", "0", "no", "n", "off", "f"]
@@ -108,18 +109,23 @@ def parse(tmp_path, monkeypatch):
         ("--scan-layers --scan-layers false", {"scan_layers": False}),
         *((f"--scan-layers {word}", {"scan_layers": True}) for word in TRUE),
         *((f"on.toml --scan-layers {word}", {"scan_layers": False}) for word in FALSE),
-        # Resuming.
-        ("--resume old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
-        ("--resume=old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
-        ("--resume --out old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
-        ("--resume= --out old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
-        ("--resume '' --out old", {"resume": True, "out": "old", "sampling": "random", "steps": 9}),
+        ("--scan-layers c.toml", {"scan_layers": True, "steps": 7}),
+        ("--layer-multipliers 1 0.5", {"layer_multipliers": [1, 0.5]}),
         ("c.toml --out new --resume", {"resume": True, "out": "new", "steps": 7}),
-        ("--resume old c.toml", {"resume": True, "out": "old", "sampling": "random", "steps": 7}),
     ],
 )
 def test_train(parse, line, expected):
     assert parse(f"train {line}") == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["--resume old", "--resume=old", "--resume --out old", "--resume old same.toml"],
+)
+def test_resume(parse, line):
+    found = parse(f"train {line}")
+    assert (found["resume"], found["out"], found["steps"]) == (True, "old", 9)
+    assert found.get("log_every") == (3 if "same.toml" in line else None)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +183,11 @@ def test_lists(parse, flags):
             "runs/compare-c+d",
             {name: {"steps": 3, "scan_layers": True} for name in "cd"},
         ),
+        (
+            "compare --remat d.toml --steps 3 c.toml",
+            "runs/compare-c+d",
+            {name: {"steps": 3, "remat": True} for name in "cd"},
+        ),
         ("compare old/config.toml", "runs/compare-old", {"old": {"steps": 9}}),
     ],
 )
@@ -203,7 +214,7 @@ def test_coord_check(parse, line, expected):
         ("trian", "See `optax-mup --help`."),
         ("coord_check", "See `optax-mup --help`."),
         ("--steps 5 train", "See `optax-mup --help`."),
-        ("compare", "See `optax-mup compare --help`."),
+        ("compare", "`compare` needs one or more TOML files"),
         ("train --steps", "See `optax-mup train --help`."),
         ("train --out --steps 5", "See `optax-mup train --help`."),
         ("train --out --stpes", "See `optax-mup train --help`."),
@@ -227,7 +238,7 @@ def test_coord_check(parse, line, expected):
         ("train --radius nan", "`radius` is nan"),
         ("train --solver subspace --rule muon", "`solver` has no effect on the rule muon"),
         ("sweep --seeds 1 c.toml", "`--seeds` is 'c.toml', but it should be a valid integer"),
-        ("sweep --seeds 1 -1", "`seeds` is -1"),
+        ("sweep --seeds 1 -1", "`--seeds` is '-1'"),
         ("sweep --seeds []", "should have at least 1 item"),
     ],
 )

@@ -25,6 +25,7 @@ def interrupt(flags, steps):
         assert main(flags) == 130
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_three_times_ends_as_an_unbroken_one():
     flags = f"{CHEAP} --checkpoint-every 2"
     # This run comes first, so that the others find its programs in the compilation cache.
@@ -88,6 +89,13 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(capsys):
     assert (Path("a/config.toml").read_text(), Path("a/run.json").read_text()) == (config, run)
     assert os.listdir("mine") == ["config.toml"]
 
+    Path("a/run.json").write_text(json.dumps({"format": folder.FORMAT + 1}))
+    assert "Upgrade optax-mup" in refusal("train --resume a")
+
+
+@pytest.mark.slow
+def test_a_run_whose_only_checkpoint_is_damaged_is_refused_with_no_traceback():
+    interrupt(f"{SSO} --out a", 21)
     for file in Path("a/checkpoints/20").rglob("manifest.ocdbt"):
         file.write_bytes(b"")
     # In a process of its own, so that whatever Orbax's threads print until its exit is seen.
@@ -97,8 +105,6 @@ def test_what_cannot_resume_is_refused_and_loses_nothing(capsys):
     assert "optax-mup: the checkpoint a/checkpoints/20 is damaged" in Path("output.txt").read_text()
     assert "Traceback" not in Path("output.txt").read_text()
     assert metrics("a")[-1]["step"] == 20
-    Path("a/run.json").write_text(json.dumps({"format": folder.FORMAT + 1}))
-    assert "Upgrade optax-mup" in refusal("train --resume a")
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")

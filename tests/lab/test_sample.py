@@ -46,6 +46,7 @@ def test_the_seed_decides_the_draws_and_no_control_reaches_the_terminal(sso_run,
     assert not re.search(r"[\x00-\x08\x1b\r]", one + other)
 
 
+@pytest.mark.slow
 def test_a_run_on_tokens_takes_numbers_or_a_tokenizer(said, monkeypatch):
     words = ["one", "two", "three", "four", "five"]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "one"))
@@ -64,11 +65,6 @@ def test_a_run_on_tokens_takes_numbers_or_a_tokenizer(said, monkeypatch):
     assert "cannot load the tokenizer no.json" in said("a", "--tokenizer", "no.json", status=1)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert "pip install tokenizers" in said(*with_words, status=1)
-
-
-def test_a_run_of_format_1(said):
-    shutil.copytree(Path(__file__).with_name("format-1"), "old")
-    assert said("old", "--prompt", "1 2", "--length", 3, "--temperature", 0) == "1 2 3 4 5"
 
 
 def test_refusals(sso_run, said):

@@ -29,6 +29,16 @@ def test_the_counts_are_those_of_the_traced_model(experts):
     assert sizes.flops(config, 100) == pytest.approx(counted, rel=1e-3)
 
 
+def test_a_dry_run_allocates_and_writes_nothing(monkeypatch, capsys):
+    monkeypatch.delattr(learner, "first_params")
+    assert main(f"{CHEAP} --dry-run") == 0
+    printed = capsys.readouterr().out
+    assert f"Parameters: {12 * 16**2 + 2 * 256 * 16 + 3 * 16:,}" in printed
+    assert "It fits in the" in printed
+    assert os.listdir() == ["text.txt"]
+
+
+@pytest.mark.slow
 def test_a_dry_run_of_a_model_too_large_for_this_machine(monkeypatch, capsys):
     monkeypatch.delattr(learner, "first_params")
     monkeypatch.setattr(sizes, "capacity", lambda _: 10**10)
@@ -45,6 +55,7 @@ def test_a_dry_run_of_a_model_too_large_for_this_machine(monkeypatch, capsys):
     assert os.listdir() == ["text.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "devices", "compiled_for_h100s"), [("h100", 1, 37.1e9), ("h100x8", 8, 32.9e9)]
 )
@@ -60,6 +71,7 @@ def test_the_estimate_for_a_gpu_is_near_the_compilers_figure(name, devices, comp
     assert estimate == pytest.approx(compiled_for_h100s, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_dry_run_plans_for_more_devices_than_there_are():
     flags = f"{CHEAP} --distributed --mesh-fsdp -1 --batch-size 16 --dry-run --devices 16"
     with processes.started(flags, "log") as process:

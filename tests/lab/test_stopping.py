@@ -25,6 +25,7 @@ from tests.lab.helpers import (
     main,
     metrics,
     saved,
+    slow,
     status,
     steps_saved,
     terminate,
@@ -38,7 +39,7 @@ def one_line(capsys):
     return line
 
 
-@pytest.mark.parametrize("every", [0, 4])
+@pytest.mark.parametrize("every", [0, slow(4)])
 def test_sigterm_saves_that_step_and_the_run_ends_as_an_unbroken_one(every, capsys):
     before = signal.getsignal(signal.SIGTERM)
     with before_step(6, terminate):
@@ -60,6 +61,7 @@ def test_sigterm_in_the_last_step_finishes_a_run_but_stops_an_experiment():
     assert [status(file.parent) for file in Path("b").rglob("run.json")] == ["finished"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_the_foreground")
 @pytest.mark.skipif(os.name == "nt", reason="it sends a POSIX signal")
 @pytest.mark.parametrize("module", ["numpy", "jax._src.lib", "flax.nnx"])
@@ -86,7 +88,7 @@ def test_ctrl_c_in_a_callback_of_the_garbage_collector_is_not_lost(capsys):
 
 
 @pytest.mark.usefixtures("in_the_foreground")
-@pytest.mark.parametrize("command", ["train --resume", "compare c.toml --seeds 0"])
+@pytest.mark.parametrize("command", [slow("train --resume"), "compare c.toml --seeds 0"])
 def test_ctrl_c_saves_that_step_and_the_run_ends_as_an_unbroken_one(command, capsys):
     Path("c.toml").touch()
     flags = CHEAP.replace("train", command)
@@ -128,9 +130,10 @@ DAMAGE = {
     "a missing file": lambda folder: largest_file(folder).unlink(),
     "empty metadata": lambda folder: [file.write_text("") for file in folder.rglob("*_METADATA")],
 }
+QUICK_DAMAGE = ("a changed value", "NaN, with no checksums")
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", [x if x in QUICK_DAMAGE else slow(x) for x in DAMAGE])
 def test_a_damaged_checkpoint_is_named_passed_over_and_kept(damage, capsys):
     flags = f"{CHEAP} --checkpoint-every 2"
     with before_step(6, terminate):
@@ -151,9 +154,9 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_kept(damage, capsys):
     "failure",
     [
         ValueError("UNAVAILABLE: HTTP response code: 503"),
-        RuntimeError("Backend Error, 503"),
+        slow(RuntimeError("Backend Error, 503")),
         PermissionError(errno.EACCES, "Permission denied"),
-        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"),
+        slow(jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")),
     ],
 )
 def test_a_checkpoint_that_is_only_out_of_reach_is_not_passed_over(failure, capsys):

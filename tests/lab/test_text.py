@@ -9,9 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from optax_mup._lab.config import Config
 from optax_mup._lab.data import text
-from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import UserError
 
 DOCUMENTS = ['Größe\u2028und "Maß"', "two\nlines"] * 20
@@ -79,14 +77,11 @@ def test_a_file_that_turns_out_not_to_be_text_leaves_none_of_itself():
     ],
     ids=["NUL", "cp1252", "utf-16"],
 )
-def test_no_text_file_is_left_out_unless_the_run_began_without_it(name, content, message):
+def test_no_text_file_is_left_out(name, content, message):
     Path("b.tex").write_bytes(b"b" * 90)
-    config = Config(data=".", context=8)
-    began_with = load_corpus(config).checksum
     Path(name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        load_corpus(config)
-    assert load_corpus(config, began_with).tokens[:].tobytes() == b"b" * 90
+        read(".")
 
 
 def test_memory_does_not_grow_with_the_text(monkeypatch):

@@ -157,6 +157,7 @@ def test_a_shard_that_goes_missing_is_never_saved_as_training(capsys):
     assert steps_saved("a")[-1] == metrics("a")[-1]["step"] <= 4
 
 
+@pytest.mark.slow
 def test_training_on_tokens_with_every_option_of_the_model(capsys):
     options = "--scan-layers --compute-dtype bfloat16 --accumulation-steps 2 --experts 3 --remat"
     flags = f"train {TINY} --tokens set --steps 30 --rule muon {options} --mesh-fsdp 2"

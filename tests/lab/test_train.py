@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import shutil
@@ -10,9 +11,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from optax_mup._lab import entry, settings
-from optax_mup._lab.train import learner, rules
+from optax_mup._lab.train import learner, optimizer
 from optax_mup._lab.train.paths import by_path
-from tests.lab.helpers import CHEAP, before_step, main, metrics
+from tests.lab.helpers import CHEAP, before_step, main, metrics, slow
 from tests.lab.test_input import CONFIGS
 
 
@@ -81,11 +82,16 @@ def test_an_interrupted_run_keeps_its_plot(monkeypatch):
     assert Path("a/plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+QUICK_CONFIGS = ("pre_decay_top_1", "reparametrize", "optax_muon")
+
+
+@pytest.mark.parametrize(
+    "path", [x if x.stem in QUICK_CONFIGS else slow(x) for x in CONFIGS], ids=lambda path: path.stem
+)
 def test_each_config_gives_a_step_that_fits_the_model(path):
     """`.ci/run` trains with each one, which is too slow for the suite."""
     config = settings.load(path, {})
-    _, params = learner.blank_model(config, 256)
-    tx = rules.optimizer(config)
-    updates, _ = jax.eval_shape(lambda p: tx.update(rules.seen(config, p), tx.init(p), p), params)
+    (_, params), layout = learner.blank_model(config, 256), optimizer.read_layout(config, 256)
+    tx, seen = optimizer.build(config, layout), functools.partial(optimizer.seen, config, layout)
+    updates, _ = jax.eval_shape(lambda p: tx.update(seen(p), tx.init(p), p), params)
     assert jax.tree.map(np.shape, by_path(updates)) == jax.tree.map(np.shape, by_path(params))

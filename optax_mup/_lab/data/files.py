@@ -31,8 +31,11 @@ def _is_run(folder: Path) -> bool:
     return os.path.exists(folder / OWNER_FILE)
 
 
-def _under(folder: Path, follow: bool, seen: set[Path], found: Found) -> None:
-    """Links come after the real folders, and a folder that was `seen` is not entered again."""
+def _under(folder: Path, seen: set[Path], found: Found) -> None:
+    """Adds the folder's files to `found`, and enters no folder twice.
+
+    Links are followed last, so that a file that is reached both ways keeps its real path.
+    """
     links = []
     for parent, folders, names in os.walk(
         folder, onerror=lambda error: found.unreadable.append(Path(error.filename))
@@ -47,11 +50,11 @@ def _under(folder: Path, follow: bool, seen: set[Path], found: Found) -> None:
         links += [Path(parent, name) for name in folders if os.path.islink(Path(parent, name))]
         for path in (Path(parent, name) for name in names if name[0] != "."):
             (found.files if os.path.isfile(path) else found.unreadable).append(path)
-    for link in sorted(links) if follow else ():
-        _under(link, follow, seen, found)
+    for link in sorted(links):
+        _under(link, seen, found)
 
 
-def find(source: Path, follow_links: bool = True) -> Found:
+def find(source: Path) -> Found:
     """In order of path. Hidden files and run folders are left out."""
     named = [source]
     if is_pattern(source):
@@ -60,7 +63,7 @@ def find(source: Path, follow_links: bool = True) -> Found:
     found, seen = Found([], []), set()
     for path in named:
         if os.path.isdir(path):
-            _under(path, follow_links, seen, found)
+            _under(path, seen, found)
         else:
             found.files.append(path)
     return Found(sorted(set(found.files)), sorted(found.unreadable))

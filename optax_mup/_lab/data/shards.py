@@ -64,7 +64,11 @@ def _llmc(file: Path, size: int, magic: int, version: int, count: int) -> Shard:
 
 
 def _bare_type(sample: bytes) -> np.dtype:
-    """Nothing in a file with no header states its width, but wide tokens are mostly zeros."""
+    """Guesses the type of tokens with no header: int64, int32 or else uint16.
+
+    It reads the bytes as pairs of a lower and an upper half. If they are wide tokens, the upper
+    halves are zero or nearly so. If they are narrow ones, both halves are alike.
+    """
     for half in ("<u4", "<u2"):
         width = 2 * np.dtype(half).itemsize
         pairs = np.frombuffer(sample[: len(sample) // width * width], half).reshape(-1, 2)
@@ -76,8 +80,8 @@ def _bare_type(sample: bytes) -> np.dtype:
     return np.dtype("<u2")
 
 
-def describe(file: Path, headers: bool = True) -> Shard:
-    """Where a file's tokens lie, by its first bytes. Without `headers`, all of it is uint16."""
+def describe(file: Path) -> Shard:
+    """Where a file's tokens lie, by its first bytes."""
     with storage.explained("read the tokens", file, WANTED), file.open("rb") as stream:
         if file.suffix.lower() not in SUFFIXES:
             raise UserError(
@@ -87,14 +91,14 @@ def describe(file: Path, headers: bool = True) -> Shard:
         sample, size = stream.read(_SAMPLE_BYTES), file.stat().st_size
     if not size:
         raise UserError(f"{file} is empty. Copy it again whole, or remove it.")
-    if headers and sample.startswith(np.lib.format.MAGIC_PREFIX):
+    if sample.startswith(np.lib.format.MAGIC_PREFIX):
         return _npy(file)
     if sample.startswith(b"PK\x03\x04"):
         raise UserError(f"{file} is a zip archive, as of torch.save. Save its tokens as .npy.")
     magic, version, count = np.frombuffer(sample[:12].ljust(12, b"\0"), "<i4").tolist()
-    if headers and magic in (*_LLMC_SHARDS, _LLMC_QUESTIONS):
+    if magic in (*_LLMC_SHARDS, _LLMC_QUESTIONS):
         return _llmc(file, size, magic, version, count)
-    dtype = _bare_type(sample) if headers else np.dtype("<u2")
+    dtype = _bare_type(sample)
     if size % dtype.itemsize:
         raise UserError(
             f"{file} is no token file, or is cut short: {size:,} bytes are no whole number of "
@@ -104,8 +108,11 @@ def describe(file: Path, headers: bool = True) -> Shard:
 
 
 class Shards:
-    """Files end to end. Each read opens its file, since there may be more than a process may hold
-    open, and nothing is mapped, so that memory does not grow with what has been read."""
+    """Token files, sliced as one array.
+
+    Each read opens its file again, because a corpus may have more files than a process can hold
+    open. Nothing is memory-mapped, so memory does not grow with what has been read.
+    """
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards

@@ -29,7 +29,7 @@ _COMPRESSED = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _TEXT = (".txt", ".md", *_JSON_LINES)
 # What to do with files that are not text, by suffix.
-_WAYS = {
+_REMEDIES = {
     **dict.fromkeys(shards.SUFFIXES, "Give token files to `--tokens`"),
     **dict.fromkeys((".zst", ".zip", ".tar", ".tgz", ".7z"), "Unpack the {} file first"),
     **dict.fromkeys((".parquet", ".arrow"), 'Export the {} file as .jsonl with a "text" field'),
@@ -37,7 +37,7 @@ _WAYS = {
 
 
 class _HasNul(UnicodeError):
-    """Valid UTF-8, but so are many binary files and some UTF-16. Its argument is the line."""
+    """A NUL byte, which marks binary files and UTF-16. Its argument is the line number."""
 
 
 class _Spool:
@@ -108,15 +108,15 @@ def _plain(stream: IO[str]) -> Iterator[str]:
 
 
 def _suffix(file: Path) -> str:
-    """That of what an archive holds."""
+    """The suffix without that of compression: `.jsonl` for `a.jsonl.gz`."""
     return (file.with_suffix("") if file.suffix.lower() in _COMPRESSED else file).suffix.lower()
 
 
-def _texts(file: Path, formats: bool, without_field: list[Path]) -> Iterator[str]:
+def _texts(file: Path, without_field: list[Path]) -> Iterator[str]:
     """A file's text in pieces. It raises `UnicodeError` if the file is not UTF-8 text."""
-    unpack: Any = formats and _COMPRESSED.get(file.suffix.lower())
-    with (unpack or open)(file, "rt", encoding="utf-8-sig") as stream:
-        if formats and _suffix(file) in _JSON_LINES:
+    opener: Any = _COMPRESSED.get(file.suffix.lower(), open)
+    with opener(file, "rt", encoding="utf-8-sig") as stream:
+        if _suffix(file) in _JSON_LINES:
             first = next(itertools.dropwhile(str.isspace, stream), "")
             stream.seek(0)
             if _document(first) is not None:
@@ -141,37 +141,33 @@ def _nothing_in(source: Path, skipped: dict[Path, UserError]) -> UserError:
     if not skipped:
         return UserError(f"the data {source} is empty. Add text to it, or give `--data` another.")
     suffixes = (suffix.lower() for file in skipped for suffix in reversed(file.suffixes))
-    if way := next((_WAYS[s].format(s) for s in suffixes if s in _WAYS), None):
+    if way := next((_REMEDIES[s].format(s) for s in suffixes if s in _REMEDIES), None):
         return UserError(f"the data {source} holds no UTF-8 text. {way}.")
     return next(iter(skipped.values()))
 
 
 def _require_all_text(found: list[Path], skipped: dict[Path, UserError]) -> None:
-    """A picture may lie among the books. A book that cannot be read would be missed."""
+    """Refuses a skipped file whose suffix says that it is text. Pictures and the like pass."""
     meant = {*_TEXT, *(_suffix(file) for file in found if file not in skipped)} - {""}
     for file, error in skipped.items():
         if _suffix(file) in meant:
             raise error
 
 
-def load(data: str | None, context: int, formats: bool = True, resumes: bool = False) -> Corpus:
-    """A file, the files of a folder or pattern, or the top-level modules of the standard library.
-
-    Without `formats`, no file is unpacked or parsed, and no link to a folder is followed. A run
-    that `resumes` may have begun without some of its text files, and goes on without them.
-    """
+def load(data: str | None, context: int) -> Corpus:
+    """A file, the files of a folder or pattern, or the standard library's top-level modules."""
     if data is None:
         source = Path(sysconfig.get_path("stdlib"))
         found = files.Found(sorted(source.glob("*.py")), [])
     else:
         source = storage.on_disk(data, "data")
-        found = files.find(source, follow_links=formats)
+        found = files.find(source)
     tokens, skipped, without_field, file = _Spool(source), {}, [], source
     try:
         _require_small(source, sum(file.stat().st_size for file in found.files))
         for file in found.files:
             try:
-                tokens.add(_texts(file, formats, without_field))
+                tokens.add(_texts(file, without_field))
             except UnicodeError as error:
                 skipped[file] = _not_text(file, error)
     # The last three come from an archive that is damaged.
@@ -182,7 +178,7 @@ def load(data: str | None, context: int, formats: bool = True, resumes: bool = F
         ) from None
     if not len(tokens):
         raise _nothing_in(source, skipped)
-    if data is not None and not resumes:
+    if data is not None:
         _require_all_text(found.files, skipped)
     if len(tokens) < (least := HELD_OUT_PARTS * (context + 1)):
         raise UserError(

@@ -71,10 +71,10 @@ def _largest(tokens: Shards) -> int:
     return max(int(tokens[at : at + _CHUNK].max()) for at in range(0, len(tokens), _CHUNK))
 
 
-def load(tokens: str, vocabulary: int | None, context: int, headers: bool = True) -> Corpus:
+def load(tokens: str, vocabulary: int | None, context: int) -> Corpus:
     source = storage.on_disk(tokens, "tokens")
     train, held, unused = _sorted_out(source)
-    parts = [Shards([shards.describe(f, headers) for f in own]) for own in (train, held) if own]
+    parts = [Shards([shards.describe(f) for f in own]) for own in (train, held) if own]
     least, salt = (context + 1) * (1 if held else HELD_OUT_PARTS), 0
     for part in parts:
         if len(part) < least:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import optax
 from flax import nnx
 
 import optax_mup as mup
@@ -12,7 +13,7 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 from optax_mup._lab.experiments.experiment import Experiment
 from optax_mup._lab.experiments.plan import Variant
-from optax_mup._lab.train import folder, learner, rules, sizes
+from optax_mup._lab.train import folder, learner, optimizer, sizes
 from optax_mup._lab.train.log import FolderLog
 from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._lab.train.resume import require_unchanged
@@ -55,24 +56,30 @@ def check(variant: Variant[CoordCheck], steps: int | None, out: Path) -> None:
     flat |= dict.fromkeys({"initial_momentum", "final_momentum"} & variant.config.model_fields_set)
     configs = {w: variant.at(width=w, steps=steps, **flat) for w in widths}
     experiment, config = Experiment(out), configs[widths[0]]
-    corpus, widest = experiment.corpus(config, out / f"width={widths[0]}"), configs[widths[-1]]
+    corpus, widest = experiment.corpus(config), configs[widths[-1]]
     # The check runs on one device, whatever the config's mesh.
     sizes.require_least_room(widest, corpus.vocabulary, make_mesh(Config()))
     measured = _SavedMeasurements(experiment, configs, corpus.checksum)
 
+    layouts = {width: optimizer.read_layout(configs[width], corpus.vocabulary) for width in widths}
+
     def build(width: int) -> Any:
         # The check reads each module's output, which `remat` and a chunked loss would hide.
-        whole = configs[width].model_copy(update={"remat": False})
-        return nnx.merge(*learner.new_model(whole, corpus.vocabulary))
+        plain = configs[width].model_copy(update={"remat": False})
+        graph, blank = learner.blank_model(plain, corpus.vocabulary)
+        return nnx.merge(graph, learner.first_params(plain, layouts[width], blank))
 
     def loss(model: Any, tokens: jax.Array) -> jax.Array:
-        return learner.loss_and_signals(rules.seen(config, model), tokens, may_chunk=False)[0]
+        model = optimizer.seen(config, layouts[model.head.in_features], model)
+        return learner.loss_and_signals(model, tokens, may_chunk=False)[0]
+
+    def tx(width: int) -> optax.GradientTransformation:
+        return optimizer.build(config, layouts[width])
 
     batches = [corpus.batch(config.seed, i, config.part_size, config.context) for i in range(steps)]
     with experiment.running(CoordCheck.name, len(widths)):
         for width in measured:
             experiment.count(f"width {width}: measured (done before)")
-        tx = rules.optimizer(config)
         report = mup.coord_check(build, loss, batches, tx, widths=widths, cache=measured)
     layers = {
         name: {key: values.tolist() for key, values in layer._asdict().items()}

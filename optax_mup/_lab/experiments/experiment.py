@@ -18,7 +18,8 @@ from optax_mup._lab.train import folder, loop, plots, sizes, stopping
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.log import FolderLog
 from optax_mup._lab.train.mesh import make_mesh
-from optax_mup._lab.train.resume import require_unchanged, saved_settings
+from optax_mup._lab.train.resume import require_unchanged, stored_settings
+from optax_mup._migrate import runs
 
 _ENDED = ("finished", "diverged")
 
@@ -29,33 +30,22 @@ class Result(NamedTuple):
     records: list[Record]
 
 
-def _sampling_in(parent: Path) -> str | None:
-    """That of a run in one of the folder's subfolders, if any has started."""
+def _stored_runs(parent: Path) -> Iterator[dict[str, Any]]:
+    """The settings of each run in a subfolder of `parent`."""
     with storage.reading(parent):
-        for path in sorted(parent.iterdir()) if parent.is_dir() else ():
-            if path.is_dir() and (run := folder.read_run(path)):
-                return saved_settings(path, run)["sampling"]
-    return None
+        paths = [path for path in parent.iterdir() if path.is_dir()] if parent.is_dir() else []
+    return filter(None, map(stored_settings, sorted(paths)))
 
 
 def as_begun(variants: Sequence[Variant[Any]], out: Path) -> list[Variant[Any]]:
-    """Gives the variants that name no `sampling` that of the runs in `out`.
-
-    Runs and variants that are added get it too, or the table would set unlike runs side by side.
-    """
-    stored = {
-        variant.slug: _sampling_in(out / variant.slug if variant.grid.has_variants else out)
-        for variant in variants
-        if "sampling" not in variant.config.model_fields_set
-    }
-    if (shared := next(filter(None, stored.values()), None)) is None:
-        return list(variants)
-    return [
-        variant._replace(config=variant.at(sampling=stored[variant.slug] or shared))
-        if variant.slug in stored
-        else variant
-        for variant in variants
-    ]
+    """Gives the variants the defaults of the runs in `out`, so that added runs compare fairly."""
+    for key in runs.KEPT_BY_EXPERIMENTS:
+        unset = [variant for variant in variants if key not in variant.config.model_fields_set]
+        parents = (out / x.slug if x.grid.has_variants else out for x in unset)
+        if run := next((run for parent in parents for run in _stored_runs(parent)), None):
+            kept = {x.slug: x._replace(config=x.at(**{key: run[key]})) for x in unset}
+            variants = [kept.get(variant.slug, variant) for variant in variants]
+    return list(variants)
 
 
 class Experiment:
@@ -66,11 +56,11 @@ class Experiment:
         self._corpora: dict[Any, Corpus] = {}
         self._requests = stopping.Requests()
 
-    def corpus(self, config: Config, run: Path) -> Corpus:
-        """Of the run in `run`, and of all later ones with the same source."""
+    def corpus(self, config: Config) -> Corpus:
+        """Loads each corpus once for all the runs."""
         key = (config.data, config.tokens, config.vocabulary, config.context)
         if key not in self._corpora:
-            self._corpora[key] = load_corpus(config, folder.read_run(run).get("checksum"))
+            self._corpora[key] = load_corpus(config)
         return self._corpora[key]
 
     def _place(self, variant: Variant[Any], changes: dict[str, Any]) -> tuple[Path, Config]:
@@ -80,14 +70,14 @@ class Experiment:
     def check(self, variant: Variant[Any], **changes: Any) -> None:
         """Refuses now what would otherwise fail after hours of other runs."""
         path, config = self._place(variant, changes)
-        mesh, corpus = make_mesh(config), self.corpus(config, path)
+        mesh, corpus = make_mesh(config), self.corpus(config)
         sizes.require_least_room(config, corpus.vocabulary, mesh)
         require_unchanged(path, config, corpus.checksum)
 
     @contextlib.contextmanager
-    def running(self, command: str, runs: int) -> Iterator[None]:
+    def running(self, command: str, count: int) -> Iterator[None]:
         _, lock = folder.claim(Config(out=str(self.path)), resume=True, command=command)
-        self.bars.update(self._runs, total=runs)
+        self.bars.update(self._runs, total=count)
         try:
             with stopping.watched() as self._requests, self.bars:
                 yield
@@ -100,7 +90,7 @@ class Experiment:
         self._requests.stop_between_runs()
 
     def _train(self, path: Path, config: Config) -> None:
-        corpus = self.corpus(config, path)
+        corpus = self.corpus(config)
         task = self.bars.add_task("steps", total=config.steps)
         user = loop.User(
             self._requests, self.console.print, lambda i, _: self.bars.update(task, completed=i)

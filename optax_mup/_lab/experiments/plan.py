@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from optax_mup._lab import settings, storage
-from optax_mup._lab.commands import CoordCheck, Grid
+from optax_mup._lab.commands import LISTS, CoordCheck, Grid
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
 
@@ -27,12 +27,9 @@ class Variant(NamedTuple, Generic[_G]):
         return Config.model_validate(self.config.model_dump(exclude_unset=True) | changes)
 
 
-def _override(
-    command: type[Grid], base: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> dict[str, Any]:
+def _override(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A single value such as `width` also replaces the base's list, `widths`."""
-    varied = command.varied()
-    return {k: v for k, v in base.items() if varied.get(k) not in overrides} | dict(overrides)
+    return {k: v for k, v in base.items() if LISTS.get(k) not in overrides} | dict(overrides)
 
 
 def _default_widths(command: type[Grid], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +42,7 @@ def _default_widths(command: type[Grid], values: Mapping[str, Any]) -> dict[str,
 def _variant(
     command: type[_G], name: str, path: Path | None, values: Any, flags: Any
 ) -> Variant[_G]:
-    values = _override(command, values, flags)
+    values = _override(values, flags)
     values = _default_widths(command, values) | values
 
     def part(kind: Any, chosen: Mapping[str, Any]) -> Any:
@@ -54,7 +51,7 @@ def _variant(
 
     grid = part(command, values)
     # Validate the config at each list's first value, since its own value may never be run.
-    firsts = {command.varied()[key]: chosen[0] for key, chosen in grid if chosen}
+    firsts = {LISTS[key]: chosen[0] for key, chosen in grid if chosen}
     config = part(Config, values | firsts)
     if config.distributed or config.coordinator:
         raise UserError(
@@ -67,7 +64,7 @@ def _variant(
 def load(command: type[_G], paths: Sequence[Path], flags: Mapping[str, Any]) -> list[Variant[_G]]:
     """One variant for each file, or for each of its [variants.NAME]."""
     known, variants = command.file_keys(), []
-    for key, single in command.varied().items():
+    for key, single in LISTS.items():
         if key in flags and single in flags:
             raise UserError(f"the flags set both `{key}` and `{single}`. Remove one.")
     for path in paths or [None]:
@@ -92,7 +89,7 @@ def load(command: type[_G], paths: Sequence[Path], flags: Mapping[str, Any]) -> 
                 )
             settings.check_keys(path, own, {*known} - {"variants"})
             try:
-                merged = _override(command, values, own)
+                merged = _override(values, own)
                 variants.append(_variant(command, name, path, merged, flags))
             except UserError as error:
                 raise UserError(f"in {name!r}, {error}") if own or paths[1:] else error from None

@@ -16,12 +16,11 @@ from optax_mup._lab import storage
 from optax_mup._lab.errors import Stranding, UserError
 from optax_mup._lab.train import cluster
 from optax_mup._lab.train.paths import by_path
+from optax_mup._migrate import runs
 
 KEPT = 2
 # Arrays by path, under `params` and `opt_state`.
 Named = dict[str, dict[str, Any]]
-# Checkpoints of early releases have no checksums. Damaged bytes most often read as huge numbers.
-_LARGEST_SANE = 1e20
 # The statuses of TensorStore and XLA, and the HTTP codes that end the errors of a bucket's client.
 _PASSING = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|"
@@ -61,14 +60,9 @@ def _checksums(named: Named) -> Named:
     return jax.tree.map(lambda x: jnp.sum(x, dtype=jnp.uint32), bits)
 
 
-@jax.jit
-def _sane(named: Named) -> Named:
-    return jax.tree.map(lambda x: jnp.all(jnp.abs(x) < _LARGEST_SANE), named)
-
-
 def _changed(named: Named, checksums: Named | None) -> str | None:
     """The first array that is not as it was saved."""
-    found = jax.device_get(_checksums(named) if checksums else _sane(named))
+    found = jax.device_get(_checksums(named) if checksums else runs.plausible(named))
     for name, own in found.items():
         for path, value in own.items():
             if value != (checksums.get(name, {}).get(path) if checksums else True):

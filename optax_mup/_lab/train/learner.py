@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import optax_mup as mup
 from optax_mup._lab.config import Config
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import cross_entropy, placement, rules
+from optax_mup._lab.train import cross_entropy, optimizer, placement
 from optax_mup._lab.train.model import Signals, Transformer
+from optax_mup._lab.train.paths import by_path, from_paths
+from optax_mup._migrate import runs
 
-# Compiling takes longer than a small run, so runs share compiled programs where they can. These
-# keys enter the step as traced values.
+# Compiling takes longer than a small run, so the runs of an experiment share compiled programs.
+# These keys are arguments of the programs, and not constants in them.
 _TRACED = ("learning_rate", "radius", "momentum")
-# The step does not read these.
+# The programs do not read these.
 _UNREAD = ("seed", "out", "data", "tokens", "sampling", "checkpoint_every", "log_every")
-# The first weights' program depends only on these.
-_DRAWN_BY = ("width", "layers", "head_size", "experts", "scan_layers", "split_heads")
+
+
+class _Program(NamedTuple):
+    """All that a compiled function holds constant. Runs with equal ones share that function."""
+
+    graph: Any
+    layout: mup.Layout
+    config: Config
 
 
 def blank_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tuple[Any, Any]:
@@ -36,26 +44,27 @@ def blank_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tu
     return graph, jax.tree.map(lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape), shapes)
 
 
-def _draw(config: Config, seed: int, radius: float, blank: Any) -> Any:
-    key = jax.random.key(seed)
+def _static(config: Config) -> Config:
+    return config.model_copy(update=dict.fromkeys(_TRACED + _UNREAD))
+
+
+def _draw_as_flax(config: Config, vocabulary: int, seed: int) -> Any:
+    return nnx.state(Transformer(config, vocabulary, nnx.Rngs(jax.random.key(seed))))
+
+
+def _draw(layout: mup.Layout, blank: Any, seed: int, radius: float) -> Any:
+    return mup.initialize(jax.random.key(seed), blank, radius=radius, layout=layout)
+
+
+def first_params(config: Config, layout: mup.Layout, blank: Any, mesh: Mesh | None = None) -> Any:
+    """Drawn under `jit`, so that each device makes only its own part."""
+    placed = placement.param_shardings(blank, mesh) if mesh else None
     if config.baseline:
-        return nnx.state(Transformer(config, blank["head"]["kernel"].shape[-1], nnx.Rngs(key)))
-    return mup.initialize(key, blank, radius=radius, layout=rules.layout(config))
-
-
-def first_params(config: Config, blank: Any, mesh: Mesh | None = None) -> Any:
+        draw = jax.jit(_draw_as_flax, static_argnums=(0, 1), out_shardings=placed)
+        return draw(_static(config), blank["head"]["kernel"].shape[-1], config.seed)
     blank = placement.put_params(blank, mesh) if mesh else jax.device_put(blank)
-    rule = "optax_adamw" if config.baseline else "sso"
-    drawn_by = Config().model_copy(update=config.model_dump(include={*_DRAWN_BY}) | {"rule": rule})
-    placed = jax.tree.map(lambda x: x.sharding, blank) if mesh else None
     draw = jax.jit(_draw, static_argnums=0, out_shardings=placed)
-    return draw(drawn_by, config.seed, rules.first_radius(config), blank)
-
-
-def new_model(config: Config, vocabulary: int) -> tuple[Any, Any]:
-    """The model's graph and its first parameters, on one device."""
-    graph, blank = blank_model(config, vocabulary)
-    return graph, first_params(config, blank)
+    return draw(layout, blank, config.seed, optimizer.first_radius(config))
 
 
 def loss_and_signals(
@@ -78,15 +87,18 @@ def loss(graph: Any, params: Any, tokens: Array) -> Array:
     return _evaluate(graph, params, tokens)[0]
 
 
-def _init(config: Config, numbers: dict[str, Any], params: Any) -> Any:
-    return rules.optimizer(config.model_copy(update=numbers)).init(params)
+def _init(program: _Program, numbers: dict[str, Any], params: Any) -> Any:
+    return optimizer.build(program.config.model_copy(update=numbers), program.layout).init(params)
 
 
 def _step(
-    graph: Any, config: Config, numbers: dict[str, Any], params: Any, opt_state: Any, parts: Array
+    program: _Program, numbers: dict[str, Any], params: Any, opt_state: Any, parts: Array
 ) -> tuple[Array, Any, Any]:
-    config = config.model_copy(update=numbers)
-    of_part = jax.value_and_grad(lambda p, tokens: loss(graph, rules.seen(config, p), tokens))
+    config, layout = program.config.model_copy(update=numbers), program.layout
+
+    @jax.value_and_grad
+    def of_part(params: Any, tokens: Array) -> Array:
+        return loss(program.graph, optimizer.seen(config, layout, params), tokens)
 
     def add(total: Any, tokens: Array) -> tuple[Any, None]:
         return optax.tree.add_scale(total, 1 / len(parts), of_part(params, tokens)), None
@@ -95,7 +107,7 @@ def _step(
         value, grads = of_part(params, parts[0])
     else:
         (value, grads), _ = lax.scan(add, (jnp.zeros(()), optax.tree.zeros_like(params)), parts)
-    updates, opt_state = rules.optimizer(config).update(grads, opt_state, params)
+    updates, opt_state = optimizer.build(config, layout).update(grads, opt_state, params)
     return value, optax.apply_updates(params, updates), opt_state
 
 
@@ -124,12 +136,14 @@ class Learner:
 
     def __init__(self, config: Config, vocabulary: int, mesh: Mesh) -> None:
         self.config, self._mesh = config, mesh
+        graph, self._blank = blank_model(config, vocabulary, mesh)
+        self.layout = optimizer.read_layout(config, vocabulary)
+        self.tx = optimizer.build(config, self.layout)
+        self._program = _Program(graph, self.layout, _static(config))
         self._numbers = config.model_dump(include={*_TRACED})
-        self._program = config.model_copy(update=dict.fromkeys(_TRACED + _UNREAD))
-        self._graph, self._blank = blank_model(config, vocabulary, mesh)
         self._params_placed = placement.param_shardings(self._blank, mesh)
         self.params = _placed(self._blank, self._params_placed)
-        self._state_placed = mup.state_shardings(rules.optimizer(config), self.params)
+        self._state_placed = mup.state_shardings(self.tx, self.params)
         self._init = jax.jit(_init, static_argnums=0, out_shardings=self._state_placed)
         shapes = self._init.eval_shape(self._program, self._numbers, self.params)
         self.opt_state = _placed(shapes, self._state_placed)
@@ -146,28 +160,28 @@ class Learner:
         parts = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=split)
         step = jax.jit(
             _step,
-            static_argnames=("graph", "config"),
+            static_argnames="program",
             donate_argnames=("params", "opt_state"),
             out_shardings=(whole, self._params_placed, self._state_placed),
         )
-        given = (self._graph, self._program, self._numbers, self.params, self.opt_state, parts)
-        return step.lower(*given).compile()
+        return step.lower(
+            self._program, self._numbers, self.params, self.opt_state, parts
+        ).compile()
 
     def initialize(self) -> None:
-        self.params = first_params(self.config, self._blank, self._mesh)
+        self.params = first_params(self.config, self.layout, self._blank, self._mesh)
         self.opt_state = self._init(self._program, self._numbers, self.params)
 
-    def spread(self, like: Any) -> jax.ShapeDtypeStruct:
-        """A place on the mesh for an array that is no part of today's state."""
-        divides = len(like.shape) > 1 and like.shape[-1] % self._mesh.size == 0
-        spec = [*[None] * (len(like.shape) - 1), self._mesh.axis_names] if divides else []
-        to = NamedSharding(self._mesh, PartitionSpec(*spec))
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=to)
+    def targets(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Where on the mesh a checkpoint's arrays go, given their `saved` shapes by path."""
+        state = runs.state_targets(saved["opt_state"], by_path(self.opt_state), self._mesh)
+        return {"params": by_path(self.params), "opt_state": state}
 
     def restore(self, arrays: dict[str, Any]) -> None:
-        """Takes the optimizer's state by path, as any release saved it, after the `params`."""
+        """Takes a checkpoint's arrays by path, as any release saved them."""
+        self.params = from_paths(self.params, arrays["params"])
         try:
-            state = mup.upgrade_state(arrays, rules.optimizer(self.config), self.params)
+            state = mup.upgrade_state(arrays["opt_state"], self.tx, self.params)
         except ValueError as error:
             raise UserError(f"the checkpoint does not fit the run's settings. {error}") from error
         self.opt_state = jax.device_put(state, self._state_placed)
@@ -181,10 +195,10 @@ class Learner:
 
     def evaluate(self, batches: Sequence[Array]) -> dict[str, float]:
         """The validation loss, and the sizes of the activations."""
-        params = rules.seen(self.config, self.params)
+        params = optimizer.seen(self.config, self.layout, self.params)
         whole = NamedSharding(self._mesh, PartitionSpec())
         results = [
-            jax.device_get(jax.device_put(_evaluate(self._graph, params, batch), whole))
+            jax.device_get(jax.device_put(_evaluate(self._program.graph, params, batch), whole))
             for batch in batches
         ]
         losses, signals = jax.tree.map(lambda *each: np.array(each, float), *results)
@@ -194,5 +208,7 @@ class Learner:
 
     def norms(self) -> Any:
         """The norm report. A rule with no bound of its own is set against the radius."""
-        params, layout = rules.seen(self.config, self.params), rules.layout(self.config)
-        return mup.norm_report(params, self.opt_state, radius=self.config.radius, layout=layout)
+        params = optimizer.seen(self.config, self.layout, self.params)
+        return mup.norm_report(
+            params, self.opt_state, radius=self.config.radius, layout=self.layout
+        )

@@ -13,13 +13,12 @@ from jax.sharding import Mesh
 from optax_mup._lab.config import Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.errors import Diverged, Preempted, UserError
-from optax_mup._lab.train import checkpoints, cluster, rules, sizes
+from optax_mup._lab.train import checkpoints, cluster, optimizer, sizes
 from optax_mup._lab.train.checkpoints import Checkpoints
 from optax_mup._lab.train.feed import Feed
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.learner import Learner
 from optax_mup._lab.train.log import Log
-from optax_mup._lab.train.paths import by_path, from_paths
 from optax_mup._lab.train.stopping import Requests
 
 _VALIDATIONS = 5
@@ -51,22 +50,9 @@ def _norms(learner: Learner) -> Record:
 
 def _restore(learner: Learner, log: Log, user: User) -> int:
     """Gives the learner the latest whole checkpoint, if there is one, and returns its step."""
-    like = {name: by_path(tree) for name, tree in learner.state.items()}
-
-    def as_saved(saved: checkpoints.Named) -> checkpoints.Named:
-        """An earlier release may have saved other arrays of the optimizer's state."""
-        own, stored = like["opt_state"], saved["opt_state"]
-        if stored.keys() == own.keys():
-            return like
-        placed = {
-            path: own[path] if path in own else learner.spread(x) for path, x in stored.items()
-        }
-        return like | {"opt_state": placed}
-
-    done, named = checkpoints.read_latest(log.path, as_saved, user.tell)
+    done, arrays = checkpoints.read_latest(log.path, learner.targets, user.tell)
     if done:
-        learner.params = from_paths(learner.params, named["params"])
-        learner.restore(named["opt_state"])
+        learner.restore(arrays)
         user.tell(f"Resumed after step {done}")
     return done
 
@@ -100,7 +86,7 @@ def _steps(
 ) -> int:
     """Trains on from step `done`, and returns the step at which it stopped."""
     config, losses, step = learner.config, [], done
-    rate, every = rules.schedule(config), config.checkpoint_every
+    rate, every = optimizer.schedule(config), config.checkpoint_every
     validated = {math.ceil(config.steps * (i + 1) / _VALIDATIONS) for i in range(_VALIDATIONS)}
     with cluster.together():
         held_out = feed.validation()

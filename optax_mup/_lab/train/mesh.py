@@ -29,7 +29,7 @@ def _sizes(config: Config, present: int) -> dict[str, int]:
     for name, length, parts, by in (
         (batch, config.part_size, sizes["data"] * sizes["fsdp"], "data` × `mesh_fsdp"),
         ("`width`", config.width, sizes["fsdp"], "fsdp"),
-        ("the number of heads", config.width // config.head_size, sizes["tensor"], "tensor"),
+        ("the number of heads", config.heads, sizes["tensor"], "tensor"),
     ):
         if length % parts:
             raise UserError(f"{name} ({length}) must be a multiple of `mesh_{by}` ({parts}).")

@@ -49,7 +49,7 @@ class Logits(nnx.Module):
 class Attention(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs, attention: Implementation) -> None:
         self.implementation: Implementation = attention
-        heads, how = (config.width // config.head_size, config.head_size), _linear(config, rngs)
+        heads, how = (config.heads, config.head_size), _linear(config, rngs)
         self.query = nnx.LinearGeneral(config.width, heads, **how)
         self.key = nnx.LinearGeneral(config.width, heads, **how)
         self.value = nnx.LinearGeneral(config.width, heads, **how)

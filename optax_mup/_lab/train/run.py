@@ -12,7 +12,7 @@ from optax_mup._lab.config import Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import cluster, folder, loop, rules, sizes, stopping
+from optax_mup._lab.train import cluster, folder, loop, optimizer, sizes, stopping
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.log import FolderLog, Log
 from optax_mup._lab.train.mesh import describe, make_mesh
@@ -34,7 +34,7 @@ def _announce(console: Console, config: Config, corpus: Corpus, mesh: Mesh) -> N
 
 
 def _conclude(console: Console, config: Config, outcome: Record, path: Path) -> None:
-    promise = "" if rules.promises_bound(config) else " (these settings do not promise it)"
+    promise = "" if optimizer.promises_bound(config) else " (these settings do not promise it)"
     console.print(f"validation loss {outcome['validation_loss']:.4f} nats per {_token(config)}")
     console.print(f"worst norm-to-bound ratio {outcome['worst_ratio']:.4f}{promise}")
     console.print(f"config, metrics and plot are in {path}")
@@ -82,7 +82,7 @@ def train(config: Config, resume: bool = False) -> None:
     console.quiet = not cluster.leads()
     with cluster.together():
         before = folder.read_run(path) if resume else {}
-        mesh, corpus = make_mesh(config), load_corpus(config, before.get("checksum"))
+        mesh, corpus = make_mesh(config), load_corpus(config)
         if resume:
             require_unchanged(path, config, corpus.checksum)
     cluster.require_same_run(config, corpus)

@@ -17,9 +17,9 @@ from optax_mup._lab import settings, storage
 from optax_mup._lab.commands import Sample
 from optax_mup._lab.config import BYTES, Config
 from optax_mup._lab.errors import UserError
-from optax_mup._lab.train import checkpoints, folder, learner, rules
+from optax_mup._lab.train import checkpoints, learner, optimizer
 from optax_mup._lab.train.paths import from_paths
-from optax_mup._lab.train.resume import saved_settings
+from optax_mup._lab.train.resume import stored_settings
 
 # A model may well draw these, and a terminal would obey them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -98,8 +98,10 @@ def load_model(run: Path, config: Config) -> Any:
     if not step:
         raise UserError(f"{run} has no checkpoint. Train with a `checkpoint_every` above 0.")
     _tell(f"From step {step} of {config.steps}")
-    graph, blank = learner.blank_model(config, len(named["params"]["embed/embedding"]))
-    return nnx.merge(graph, rules.seen(config, from_paths(blank, named["params"])))
+    vocabulary = len(named["params"]["embed/embedding"])
+    graph, blank = learner.blank_model(config, vocabulary)
+    params, layout = from_paths(blank, named["params"]), optimizer.read_layout(config, vocabulary)
+    return nnx.merge(graph, optimizer.seen(config, layout, params))
 
 
 def continued(
@@ -128,9 +130,9 @@ def continued(
 
 
 def sample(run: Path, given: Sample) -> str:
-    if not (saved := folder.read_run(run)):
+    if not (saved := stored_settings(run)):
         raise UserError(f"{run} holds no run. Give the folder that has its run.json.")
-    config = settings.validate(Config, run / "config.toml", saved_settings(run, saved), {})
+    config = settings.validate(Config, run / "config.toml", saved, {})
     codec = _codec(config, given.tokenizer)
     if not (prompt := codec.encode(given.prompt or "\n")):
         raise UserError("the tokenizer makes no token of `--prompt`. Give a longer one.")

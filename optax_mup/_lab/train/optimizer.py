@@ -1,41 +1,61 @@
-"""Turns a config's rule into an optimizer, as a user of the library would."""
+"""The trainer's use of the library: read the model's layout, and build the config's optimizer."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
 import optax_mup as mup
 from optax_mup._lab.config import ROLES, Config
-from optax_mup._lab.train.paths import module_of
+from optax_mup._lab.train.model import Transformer
+from optax_mup._lab.train.paths import from_paths
 
-_HIDDEN = "blocks/*/kernel"
 # The same as the library's Adam, so that the baselines average over as many steps as it does.
 _ADAM_B2 = 0.95
-# In and out axes by module, counted from the end so that they hold for stacks too.
-_MUON_AXES = {
-    **dict.fromkeys(("query", "key", "value"), MuonDimensionNumbers(-3, (-2, -1))),
-    **dict.fromkeys(("up", "down", "router"), MuonDimensionNumbers(-2, -1)),
-    "out": MuonDimensionNumbers((-3, -2), -1),
-}
 
 
-def layout(config: Config) -> dict[str, mup.Rule]:
+def rules(config: Config) -> dict[str, mup.Rule]:
+    """What the config's keys change about single parameters."""
     split = ("query", "key", "value") if config.split_heads else ()
-    rules = {f"{name}/kernel": mup.Rule(split_out="heads") for name in split}
+    found = {f"{name}/kernel": mup.Rule(split_out=config.heads) for name in split}
     for role in ROLES:
-        own = {
-            key: getattr(config, f"{role}_{key}") for key in ("lr_multiplier", "decay_multiplier")
-        }
-        if any(value is not None for value in own.values()):
-            rules[f"role:{role}"] = mup.Rule(**own)
+        found[f"role:{role}"] = mup.Rule(
+            lr_multiplier=getattr(config, f"{role}_lr_multiplier"),
+            decay_multiplier=getattr(config, f"{role}_decay_multiplier"),
+        )
     if (each := config.layer_multipliers) and config.scan_layers:
-        return rules | {"blocks/*": mup.Rule(layer_multiplier=each)}
-    return rules | {f"blocks/{i}/*": mup.Rule(layer_multiplier=x) for i, x in enumerate(each or ())}
+        return found | {"blocks/*": mup.Rule(layer_multiplier=each)}
+    return found | {f"blocks/{i}/*": mup.Rule(layer_multiplier=x) for i, x in enumerate(each or ())}
+
+
+def read_layout(config: Config, vocabulary: int) -> mup.Layout:
+    """Traces the model, from its shapes alone. The layout is the same on any mesh."""
+    model = nnx.eval_shape(lambda: Transformer(config, vocabulary, nnx.Rngs(0)))
+    return mup.infer_layout(
+        lambda model, tokens: model.logits(model.features(tokens)[0]),
+        model,
+        jax.ShapeDtypeStruct((2, 8), jnp.int32),
+        rules=rules(config) | _axes_of_one_scanned_block(config),
+        # This model scales its attention and its branches itself. For one that does not, leave
+        # this out, and the parameters take those factors.
+        scales=False,
+    )
+
+
+def _axes_of_one_scanned_block(config: Config) -> dict[str, mup.Rule]:
+    """The tracer cannot tell that an axis of length 1 is a stack, so these rules say so."""
+    if not (config.scan_layers and config.layers == 1):
+        return {}
+    return {
+        "blocks/*/scale": mup.Rule(out_axes=-1),
+        "blocks/mlp/*": mup.Rule(in_axes=-2, out_axes=-1),
+        "blocks/attention/*": mup.Rule(in_axes=-3, out_axes=(-2, -1)),
+        "blocks/attention/out/*": mup.Rule(in_axes=(-3, -2), out_axes=-1),
+    }
 
 
 def first_radius(config: Config) -> float:
@@ -58,15 +78,15 @@ def _momentum(config: Config) -> Any:
     return lambda count: jnp.interp(count / config.steps, shares, jnp.array(values))
 
 
-def schedule(config: Config) -> Callable[[Any], Array]:
+def schedule(config: Config) -> optax.Schedule:
     """A linear rise, a plateau and a linear fall. No step has a rate of 0."""
+    peak = config.learning_rate
     rise, fall = (max(share * config.steps, 1) for share in (config.warmup, config.cooldown))
-
-    def rate(count: Any) -> Any:
-        share = jnp.minimum((count + 1) / rise, (config.steps - count) / fall)
-        return config.learning_rate * jnp.minimum(1, share)
-
-    return rate
+    parts = [
+        optax.linear_schedule(peak / rise, peak, rise - 1),
+        optax.linear_schedule(peak, 0, fall),
+    ]
+    return optax.join_schedules(parts, [config.steps - fall])
 
 
 def promises_bound(config: Config) -> bool:
@@ -82,37 +102,42 @@ def promises_bound(config: Config) -> bool:
     return config.rule not in ("muon", "adamw") and not config.baseline
 
 
-def seen(config: Config, params: Any) -> Any:
+def seen(config: Config, layout: mup.Layout, params: Any) -> Any:
     """The parameters that the model computes with."""
     if config.rule != "reparametrize":
         return params
-    return mup.reparametrize(params, config.radius, norm=config.norm, layout=layout(config))
+    return mup.reparametrize(params, config.radius, norm=config.norm, layout=layout)
 
 
 def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> list[Any]:
-    rules, radius = layout(config), _radius(config)
+    own, radius = rules(config), _radius(config)
     decay: Any = 1 / radius if config.final_radius is None else lambda count: 1 / radius(count)
     if config.others == "steepest":
-        return [mup.spectral_pre_decay(rate, decay, layout=rules, **how)]
+        return [mup.spectral_pre_decay(rate, decay, layout=own, **how)]
     # A decay bounds a weight only if its steps are bounded, and Adam's are not. So the hidden
     # matrices are decayed, and the parameters that Adam updates are clipped.
     free, held = mup.Rule(constrained=False), mup.Rule(constrained=True)
     return [
-        mup.spectral_pre_decay(rate, decay, layout=rules | {"*": free, _HIDDEN: held}, **how),
-        mup.spectral_post_clip(radius, layout=rules | {_HIDDEN: free}),
+        mup.spectral_pre_decay(rate, decay, layout=own | {"*": free, "role:hidden": held}, **how),
+        mup.spectral_post_clip(radius, layout=own | {"role:hidden": free}),
     ]
 
 
-def muon_routing(params: Any) -> Any:
-    """For `optax.contrib.muon`: Muon on every hidden matrix, and Adam on the rest."""
-    return jax.tree.map_with_path(lambda keys, _: _MUON_AXES.get(module_of(keys)), params)
+def muon_routing(layout: mup.Layout, params: Any) -> Any:
+    """For `optax.contrib.muon`: the axes of each hidden matrix, and None for Adam on the rest."""
+    specs = mup.resolve(params, layout=layout)
+    axes = {
+        path: MuonDimensionNumbers(spec.in_axes, spec.out_axes) if spec.role == "hidden" else None
+        for path, spec in specs.items()
+    }
+    return from_paths(params, axes)
 
 
-def optimizer(config: Config) -> optax.GradientTransformation:
-    rate, radius, rules = schedule(config), _radius(config), layout(config)
+def build(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
+    rate, radius = schedule(config), _radius(config)
     ns_dtype = None if config.ns_dtype == "auto" else config.ns_dtype
     decay: Any = {} if config.weight_decay is None else {"weight_decay": config.weight_decay}
-    shared: Any = {"momentum": _momentum(config), "ns_dtype": ns_dtype, "layout": rules, **decay}
+    shared: Any = {"momentum": _momentum(config), "ns_dtype": ns_dtype, "layout": layout, **decay}
     common: dict[str, Any] = shared | {"others": config.others}
     k = None if "k" in config.unused_keys() else config.k
     how: dict[str, Any] = {"method": config.method, "k": k, "ns_dtype": ns_dtype}
@@ -126,7 +151,7 @@ def optimizer(config: Config) -> optax.GradientTransformation:
         case "hyperball":
             return mup.hyperball(rate, variant=config.variant, **common)
         case "adamw":
-            return mup.adamw(rate, b1=_momentum(config), layout=rules, **decay)
+            return mup.adamw(rate, b1=_momentum(config), layout=layout, **decay)
         case "optax_adamw":
             return optax.adamw(rate, b1=config.momentum, b2=_ADAM_B2, **decay)
         case "optax_muon":
@@ -134,7 +159,7 @@ def optimizer(config: Config) -> optax.GradientTransformation:
                 rate,
                 beta=config.momentum,
                 adam_b2=_ADAM_B2,
-                muon_weight_dimension_numbers=muon_routing,
+                muon_weight_dimension_numbers=functools.partial(muon_routing, layout),
                 adam_weight_decay=config.weight_decay or 0.0,
                 **decay,
             )
@@ -143,11 +168,11 @@ def optimizer(config: Config) -> optax.GradientTransformation:
         case "muon" | "reparametrize":
             constraints = []
         case "post_clip":
-            constraints = [mup.spectral_post_clip(radius, layout=rules, **how)]
+            constraints = [mup.spectral_post_clip(radius, layout=layout, **how)]
         case "pre_decay":
             constraints = _pre_decay(config, rate, how)
         case "renormalize":
             constraints = [
-                mup.renormalize(radius, norm=config.norm, ns_dtype=ns_dtype, layout=rules)
+                mup.renormalize(radius, norm=config.norm, ns_dtype=ns_dtype, layout=layout)
             ]
     return optax.chain(mup.muon(rate, **common), *constraints)

@@ -1,0 +1,62 @@
+"""Everything that knows the run folders of earlier releases. It reads and writes no files."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+# What a run that does not name a key was trained with. It may be older than the key, and a value of
+# None is never stored. When the trainer gains a key, add the value that acts as if it did not
+# exist. Never change a value here, whatever becomes of the trainer's default.
+UNNAMED_SETTINGS: dict[str, Any] = {
+    **{"data": None, "tokens": None, "vocabulary": None, "sampling": "random", "seed": 0},
+    **{"steps": 600, "batch_size": 16, "context": 64, "compute_dtype": "float32"},
+    **{"width": 128, "layers": 2, "head_size": 32, "experts": 0, "scan_layers": False},
+    **{"rule": "sso", "learning_rate": 0.05, "warmup": 0.05, "cooldown": 0.5},
+    **{"radius": 2.0, "final_radius": None, "weight_decay": None, "layer_multipliers": None},
+    **{"momentum": 0.9, "initial_momentum": None, "final_momentum": None},
+    **{"split_heads": False, "others": "adam", "solver": "subspace", "variant": "mup"},
+    **{"method": "matmul", "k": 1, "norm": "spectral", "ns_dtype": "auto"},
+    **{f"{role}_lr_multiplier": None for role in ("embedding", "head", "gain")},
+    **{f"{role}_decay_multiplier": None for role in ("embedding", "head", "gain")},
+}
+# Keys whose default has changed. An experiment that does not name one keeps the value of its runs.
+KEPT_BY_EXPERIMENTS = ("sampling",)
+_LARGEST_PLAUSIBLE = 1e20
+
+
+def settings(run: Mapping[str, Any], read_config: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Every setting that a run began with, given the contents of its `run.json`.
+
+    The earliest runs have their settings only in `config.toml`, which `read_config` gives.
+    """
+    return UNNAMED_SETTINGS | (run.get("settings") or read_config())
+
+
+@jax.jit
+def plausible(arrays: Any) -> Any:
+    """Whether each array looks undamaged, for early checkpoints, which have no checksums.
+
+    Damaged bytes most often read as NaN or as huge numbers.
+    """
+    return jax.tree.map(lambda x: jnp.all(jnp.abs(x) < _LARGEST_PLAUSIBLE), arrays)
+
+
+def state_targets(
+    saved: Mapping[str, Any], current: Mapping[str, Any], mesh: Mesh
+) -> dict[str, Any]:
+    """The shape and sharding in which to restore each array of a saved optimizer state, by path.
+
+    An array that the `current` state has too takes its sharding. One that only an earlier release
+    had, such as a whole whitener, is split over all devices, so that none has to hold it alone.
+    """
+
+    def split(x: Any) -> jax.ShapeDtypeStruct:
+        divides = len(x.shape) > 1 and x.shape[-1] % mesh.size == 0
+        axes = [*[None] * (len(x.shape) - 1), mesh.axis_names] if divides else []
+        sharding = NamedSharding(mesh, PartitionSpec(*axes))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return {path: current[path] if path in current else split(x) for path, x in saved.items()}
