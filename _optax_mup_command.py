@@ -18,7 +18,7 @@ def _exit_at_once(number: int, _: FrameType | None) -> None:
 
 
 def main() -> int:
-    # A shell has its background jobs ignore Ctrl-C.
+    # A shell starts background jobs with Ctrl-C ignored. Leave it so.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, _exit_at_once)
     from optax_mup._lab import entry

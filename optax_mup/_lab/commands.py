@@ -45,7 +45,7 @@ class Train(Command):
         default=False, description="print the parameters, memory and FLOPs, and allocate nothing"
     )
     devices: int | None = Field(
-        default=None, ge=1, le=1024, description="for --dry-run to plan for, in place of those here"
+        default=None, ge=1, le=1024, description="how many devices --dry-run should plan for"
     )
 
 
@@ -62,11 +62,11 @@ class Sample(Command):
     temperature: float = Field(
         default=0.8, ge=0, le=1000, description="divides the logits; 0 takes the likeliest token"
     )
-    seed: int = Field(default=0, ge=0, lt=2**31, description="of the draws")
+    seed: int = Field(default=0, ge=0, lt=2**31, description="seeds the draws")
     tokenizer: str | None = Field(
         default=None,
         min_length=1,
-        description="of a run on tokens: a tokenizer.json, or a Hugging Face model's name",
+        description="for a run on tokens: a tokenizer.json, or a Hugging Face model's name",
     )
 
 
@@ -98,15 +98,17 @@ class Sweep(Grid):
     name = "sweep"
 
     learning_rates: _LearningRates = Field(
-        default=None, description="to try (default: a quarter of learning_rate to 4 times it)"
+        default=None,
+        description="rates to try (default: from a quarter of learning_rate to 4 times it)",
     )
     widths: _Widths = Field(
-        default=None, description="to try (default: width if it is set, or else 2, 4 and 8 heads)"
+        default=None,
+        description="widths to try (default: width if it is set, or else 2, 4 and 8 heads)",
     )
     depths: _Depths = Field(
         default=None, description="numbers of layers to try, in place of widths"
     )
-    seeds: _Seeds = Field(default=None, description="to average over (default: seed)")
+    seeds: _Seeds = Field(default=None, description="seeds to average over (default: seed)")
 
     @classmethod
     def default_heads(cls, given: Collection[str]) -> tuple[int, ...]:
@@ -120,10 +122,10 @@ class Compare(Grid):
     takes = "one or more TOML files"
 
     learning_rates: _LearningRates = Field(
-        default=None, description="of which the first seed picks the best (default: learning_rate)"
+        default=None, description="rates to tune on the first seed (default: learning_rate)"
     )
     seeds: _Seeds = Field(
-        default=None, description="to train with (default: seed if it is set, or else 0, 1 and 2)"
+        default=None, description="seeds to run (default: seed if it is set, or else 0, 1 and 2)"
     )
 
 
@@ -134,7 +136,9 @@ class CoordCheck(Grid):
     name = "coord-check"
     has_variants = False
 
-    widths: _Widths = Field(default=None, description="to compare (default: 2, 4, 8 and 16 heads)")
+    widths: _Widths = Field(
+        default=None, description="widths to compare (default: 2, 4, 8 and 16 heads)"
+    )
 
     @classmethod
     def default_heads(cls, given: Collection[str]) -> tuple[int, ...]:

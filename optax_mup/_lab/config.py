@@ -27,7 +27,7 @@ RuleName = Literal[
 ]
 
 _LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
-# What the recipe has in place of the defaults below. Its rate depends on the steps.
+# The defaults under `rule = "recipe"`. Its default rate is computed from the steps.
 _RECIPE = {"warmup": 0.02, "cooldown": 0.98, "radius": 4.0} | {
     key: inspect.signature(mup.recipe).parameters[key].default
     for key in ("weight_decay", "momentum")
@@ -83,7 +83,7 @@ class Config(pydantic.BaseModel):
         default=None,
         ge=2,
         le=MAX_VOCABULARY,
-        description="of the model; without it, the largest token plus 1, or 256 for text",
+        description="its size; without it, the largest token plus 1, or 256 for text",
     )
     out: str | None = Field(
         default=None,
@@ -92,7 +92,7 @@ class Config(pydantic.BaseModel):
     )
     steps: int = Field(default=600, ge=1, le=10**9, description="training steps")
     seed: int = Field(
-        default=0, ge=0, lt=2**31, description="of the weights and the order of batches"
+        default=0, ge=0, lt=2**31, description="seeds the weights and the order of batches"
     )
     batch_size: int = Field(default=16, ge=1, description="sequences in a step")
     accumulation_steps: int = Field(
@@ -100,7 +100,7 @@ class Config(pydantic.BaseModel):
     )
     context: int = Field(default=64, ge=1, description="tokens in a sequence")
     sampling: Literal["epochs", "random"] = Field(
-        default="epochs", description="of sequences, of which epochs repeats none before the rest"
+        default="epochs", description="how sequences are drawn; epochs uses each once a pass"
     )
     log_every: int = Field(
         default=20, ge=1, description="steps between two records of loss and norms"
@@ -115,7 +115,7 @@ class Config(pydantic.BaseModel):
         default=32, ge=2, multiple_of=2, description="features of an attention head"
     )
     experts: int = Field(
-        default=0, ge=0, description="in place of each MLP, of which a token uses two; 0 for none"
+        default=0, ge=0, description="experts in each MLP, two a token; 0 for a plain MLP"
     )
     scan_layers: bool = Field(default=False, description="stack the blocks, and compile only one")
     remat: bool = Field(
@@ -126,7 +126,7 @@ class Config(pydantic.BaseModel):
         description="use cuDNN's attention where it fits: in bfloat16, on a recent GPU",
     )
     compute_dtype: Literal["float32", "bfloat16"] = Field(
-        default="float32", description="of the model's products; the weights stay in float32"
+        default="float32", description="type of the model's products; the weights stay in float32"
     )
 
     rule: RuleName = Field(
@@ -167,34 +167,37 @@ class Config(pydantic.BaseModel):
     head_decay_multiplier: float | None = _multiplier("the head's weight_decay", ge=0)
     gain_decay_multiplier: float | None = _multiplier("the gains' weight_decay", ge=0)
     layer_multipliers: _Numbers | None = Field(
-        default=None, description="of the rate, one for each block"
+        default=None, description="multiply the rate, one for each block"
     )
     split_heads: bool = Field(
         default=False, description="treat each head's query, key and value apart"
     )
     momentum: float = Field(
-        default=_LIBRARY["momentum"], ge=0, lt=1, description="of the gradients"
+        default=_LIBRARY["momentum"], ge=0, lt=1, description="decay of the gradients' sum"
     )
     initial_momentum: float | None = Field(
-        default=None, ge=0, lt=1, description="from which the momentum moves over the warm-up"
+        default=None, ge=0, lt=1, description="the momentum at the start of the warm-up"
     )
     final_momentum: float | None = Field(
-        default=None, ge=0, lt=1, description="to which the momentum moves over the cooldown"
+        default=None, ge=0, lt=1, description="the momentum at the end of the cooldown"
     )
     others: Literal["adam", "steepest"] = Field(
         default=_LIBRARY["others"], description="the step of the embedding, the head and the gains"
     )
-    solver: Literal["subspace", "bisection"] = Field(default="subspace", description="of sso")
-    variant: Literal["mup", "published"] = Field(default="mup", description="of hyperball")
+    solver: Literal["subspace", "bisection"] = Field(
+        default="subspace", description="how sso finds its tangent step"
+    )
+    variant: Literal["mup", "published"] = Field(default="mup", description="hyperball's form")
     method: Literal["matmul", "svd", "two_msign", "top_k", "top_1_repeated", "rms"] = Field(
-        default="matmul", description="of post_clip and pre_decay"
+        default="matmul", description="how post_clip and pre_decay shrink a matrix"
     )
     k: int = Field(default=1, ge=1, description="singular values that the top-k methods treat")
     norm: Literal["spectral", "rms"] = Field(
-        default="spectral", description="of renormalize and reparametrize"
+        default="spectral", description="the norm that renormalize and reparametrize fix"
     )
     ns_dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto", description="of the optimizer's iterations, half on an accelerator if auto"
+        default="auto",
+        description="type of the optimizer's iterations; auto is half on a GPU or TPU",
     )
 
     mesh_data: int = Field(
@@ -238,7 +241,7 @@ class Config(pydantic.BaseModel):
         """The keys that this rule and method do not read."""
         shrinks = self.rule in ("post_clip", "pre_decay")
         published = self.rule == "hyperball" and self.variant == "published"
-        # These two rules are a decay themselves, at 1 / radius.
+        # These two rules take their decay from the radius, as 1 / radius.
         decays = self.rule not in ("weight_decay", "pre_decay")
         by_role = not self.baseline
         read = {
@@ -265,11 +268,10 @@ class Config(pydantic.BaseModel):
         if self.rule == "recipe":
             rate = mup.transfer(None, steps=(self.steps, self.steps))["learning_rate"]
             own = _RECIPE | {"learning_rate": float(f"{rate:g}")}
-            # A longer warm-up shortens the fall.
-            own["cooldown"] = (
-                1 - self.warmup if "warmup" in self.model_fields_set else own["cooldown"]
-            )
-            # Not marked as set, so that a copy with other `steps` gets a rate of its own.
+            if "warmup" in self.model_fields_set:
+                own["cooldown"] = 1 - self.warmup
+            # Written past Pydantic, which would count them as set by the user. A variant of this
+            # config with other `steps` then gets its own default rate.
             vars(self).update({k: x for k, x in own.items() if k not in self.model_fields_set})
         return self
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from optax_mup._lab.errors import Stranding, UserError
+from optax_mup._lab.errors import Abort, UserError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,8 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cli.run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         print(f"optax-mup: {error}", file=sys.stderr)
-        if isinstance(error, Stranding):
-            # An orderly exit would wait five minutes for the others, and then abort.
+        if isinstance(error, Abort):
+            # At a normal exit, JAX would wait five minutes for the other processes.
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(error.exit_status)

@@ -1,4 +1,4 @@
-"""The ways to end that the command line reports in one line, without a traceback."""
+"""Errors that the command line reports in one line, without a traceback."""
 
 
 class UserError(Exception):
@@ -8,7 +8,7 @@ class UserError(Exception):
 
 
 class Diverged(UserError):
-    """It ends a single run, and is one more result in an experiment."""
+    """The loss blew up. `train` fails with it, and an experiment records it as a result."""
 
 
 class Preempted(UserError):
@@ -19,5 +19,5 @@ class Preempted(UserError):
     exit_status = 75
 
 
-class Stranding(UserError):
-    """A failure after which the other processes may be waiting for this one, and cannot be told."""
+class Abort(UserError):
+    """One process failed in work that the others wait on, so it must exit at once."""

@@ -41,7 +41,7 @@ _FORMS: dict[str, dict[str, Any]] = {
     "string": {"metavar": "TEXT"},
     "array": {"metavar": "NUMBER", "nargs": "+"},
 }
-_RESUME = {"metavar": "FOLDER", "nargs": "?", "const": ""}
+_RESUME: dict[str, Any] = {"metavar": "FOLDER", "nargs": "?", "const": ""}
 
 
 def _models(command: type[Command]) -> list[type[pydantic.BaseModel]]:

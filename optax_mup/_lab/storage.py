@@ -26,7 +26,7 @@ def locate(text: str) -> Path:
 
         # The client would otherwise list a folder once, and miss what other processes do to it.
         fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-        # It has those of `pathlib.Path`'s methods that make sense for a bucket.
+        # An `epath.Path` has the methods of `pathlib.Path` that the trainer uses.
         return cast(Path, epath.Path(text))
     if _SCHEME.match(text):
         # Orbax stores arrays only on disks and in Google Cloud Storage.
@@ -77,13 +77,13 @@ def reading(path: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def make_folder(path: Path) -> None:
-    """A bucket has no folders, only names with slashes in them."""
+    """Does nothing in a bucket, which has only names with slashes in them."""
     if not in_bucket(path):
         path.mkdir(parents=True, exist_ok=True)
 
 
 def write(path: Path, content: str | bytes) -> None:
-    """Leaves either the old file or the new one, whenever the process is killed."""
+    """Atomically: a kill at any moment leaves either the old file or the new one."""
     data = content.encode() if isinstance(content, str) else content
     with writing(path):
         if in_bucket(path):

@@ -11,8 +11,9 @@ from rich.console import Console
 
 
 def _report_unraisable(failure: Any) -> None:
-    # Orbax 0.12 closes its event loop as soon as one array fails, and then every read or write that
-    # ends later raises unseen. A Ctrl-C that Python drops is acted on by `stopping.py`.
+    # When one array fails, Orbax 0.12 closes its event loop, and each read or write still under way
+    # raises an error that only repeats the first. A Ctrl-C that lands here is not lost either:
+    # `stopping.py` has noted it.
     frames = (frame for frame, _ in traceback.walk_tb(failure.exc_traceback))
     too_late = any(f.f_globals.get("__name__", "").startswith(("orbax", "asyncio")) for f in frames)
     if not (too_late or failure.exc_type is KeyboardInterrupt):
@@ -20,7 +21,7 @@ def _report_unraisable(failure: Any) -> None:
 
 
 def hide_repeated_errors() -> None:
-    """The command reports each failure in one line, so pages of tracebacks would only bury it."""
+    """Silences the tracebacks that Orbax prints, which would bury the command's own message."""
     # Orbax logs a failure before it raises it, and its event loop logs one for each other array.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -28,7 +29,7 @@ def hide_repeated_errors() -> None:
 
 
 def console() -> Console:
-    # Open MPI gives each task a terminal even if it writes to a file, which the bar would fill.
+    # Open MPI fakes a terminal even when the output is a file, which a live bar would fill.
     shown = False if "OMPI_COMM_WORLD_RANK" in os.environ else None
     # Paths and names are the user's text, so nothing in them is read as markup.
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_terminal=shown)

@@ -35,10 +35,10 @@ class Part(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def _shuffle(seed: int, epoch: int, count: int) -> tuple[int, int, int]:
-    """A stride and a first index that visit each of `count` places once, and a random number.
+    """An epoch's order of `count` sequences: a stride, a first index, and a random offset.
 
-    A stored permutation would grow with the corpus. A stride near the golden section leaves the
-    visits evenly spread at all times, so that every batch mixes all the shards.
+    A stride that is coprime to `count` visits each once, with no permutation to store. One near the
+    golden section of `count` spreads the visits evenly, so that every batch mixes all the shards.
     """
     first, shift = np.random.default_rng([seed, epoch]).integers(2**62, size=2).tolist()
     stride = round(count * (math.sqrt(5) - 1) / 2)
@@ -106,7 +106,7 @@ class Corpus:
         return np.array([start(step * size + row) for row in range(size)])
 
     def validation_starts(self, size: int, context: int) -> np.ndarray:
-        """Of batches that are spread evenly over the held-out part, and the same in every run."""
+        """Where the validation sequences start, by batch: evenly spread, and alike in every run."""
         held = self.parts[1].size
         batches = max(min(_VALIDATION_TOKENS, held) // (size * context), 1)
         starts = np.linspace(0, held - context - 1, batches * size)

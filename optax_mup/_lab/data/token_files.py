@@ -21,7 +21,7 @@ _SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
 
 
 def _split_of(name: str) -> str:
-    """By the last word that names one, as in `fineweb_val_000000.bin` or `val/0.npy`."""
+    """The split that a path names last, as in `fineweb_val_000000.bin` or `val/0.npy`."""
     words = re.findall("[a-z]+", name.lower())
     return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), "")
 
@@ -37,7 +37,7 @@ def _token_files(source: Path) -> list[Path]:
 def _beside(pattern: Path) -> list[Path]:
     """The validation files that go with a pattern such as `fineweb_train_*.bin`."""
     before, word, after = str(pattern).rpartition("train")
-    # The rest of that name may pick some of the training shards by number.
+    # Drop the rest of the name, which may pick training shards by number.
     after = re.sub(r"^[^/\\]*", "*", after, count=1)
     found = (
         f for name in ("val", "eval", "dev") for f in _token_files(Path(before + name + after))

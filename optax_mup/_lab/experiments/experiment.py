@@ -98,7 +98,7 @@ class Experiment:
         with (
             contextlib.suppress(Diverged),
             FolderLog(config, corpus.checksum, resume=True) as log,
-            self._requests.told_apart(self.console.print),
+            self._requests.ctrl_c_as_interrupt(self.console.print),
         ):
             loop.run(config, corpus, make_mesh(config), log, user)
         self.bars.remove_task(task)

@@ -73,10 +73,10 @@ def load(command: type[_G], paths: Sequence[Path], flags: Mapping[str, Any]) -> 
         if not values.keys() & {*command.model_fields, "variants"}:
             # This is a training config, whose `out` is for its training run.
             values.pop("out", None)
-        # A run folder's config is better known by the folder's name.
+        # A run's `config.toml` is named after its folder.
         stem = path and (Path(path).absolute().parent.name if path.stem == "config" else path.stem)
         if command is CoordCheck:
-            # The recipe's first steps lengthen with the width, up to a cap, which would fail it.
+            # The recipe's first steps grow with the width, up to a cap, so it fails a short check.
             values.setdefault("rule", "sso")
         rule = flags.get("rule", values.get("rule", Config().rule))
         tables = values.pop("variants", {stem or rule: {}})

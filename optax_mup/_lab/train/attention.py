@@ -22,20 +22,20 @@ def can_fuse(config: Config) -> bool:
 
 
 def implementation(config: Config, mesh: Mesh | None) -> Implementation:
-    """For training on `mesh`, or without one for any use on the default device.
+    """Picks the implementation for training on `mesh`, or with no mesh for any other use.
 
     Only cuDNN's never stores the logits, which grow with the square of the context.
     `jax.nn.dot_product_attention` does not choose it by itself, and raises where it does not fit.
     """
     device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
-    # NVIDIA's are such as "9.0", and AMD's such as "gfx942".
+    # NVIDIA's compute capability reads like "9.0", and AMD's like "gfx942".
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     if not major.isdigit() or config.compute_dtype != "bfloat16":
         return "xla"
     if int(major) < 8:
         # For bfloat16, JAX asks for a kind of product that GPUs before Ampere do not have.
         return "xla_float32"
-    # A sample's length need not suit the kernel, and a coordinate check cannot look inside it.
+    # Only for training: a sample may have an odd length, and a trace cannot see inside the kernel.
     return "cudnn" if mesh is not None and can_fuse(config) else "xla"
 
 

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from optax_mup._lab import storage
-from optax_mup._lab.errors import Stranding, UserError
+from optax_mup._lab.errors import Abort, UserError
 from optax_mup._lab.train import cluster
 from optax_mup._lab.train.paths import by_path
 from optax_mup._migrate import runs
@@ -21,8 +21,8 @@ from optax_mup._migrate import runs
 KEPT = 2
 # Arrays by path, under `params` and `opt_state`.
 Named = dict[str, dict[str, Any]]
-# The statuses of TensorStore and XLA, and the HTTP codes that end the errors of a bucket's client.
-_PASSING = re.compile(
+# Errors that do not mean damage: statuses of TensorStore and XLA, and HTTP codes from a bucket.
+_TRANSIENT = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|"
     r", (40[138]|429|5\d\d)$"
 )
@@ -75,22 +75,26 @@ class _Damaged(UserError):
 
 
 def _out_of_reach(error: BaseException | None) -> BaseException | None:
-    """The cause, if it says nothing against the checkpoint: a network, a permission or memory."""
+    """The error or its cause, if that is the network, a permission or memory, and not damage."""
     while error:
         gone = isinstance(error, FileNotFoundError | NotADirectoryError)
-        if (isinstance(error, OSError | MemoryError) and not gone) or _PASSING.search(str(error)):
+        if (isinstance(error, OSError | MemoryError) and not gone) or _TRANSIENT.search(str(error)):
             return error
         error = error.__cause__
     return None
 
 
 def read(run: Path, step: int, like: Callable[[Named], Named]) -> Named:
-    """The arrays that `like` picks, given the saved shapes. It raises on every process or none."""
+    """Restores what `like` asks for. `like` maps the saved shapes to shapes with shardings.
+
+    It raises on every process or on none.
+    """
     item, named, checksums, cause = folder_of(run) / str(step) / "default", {}, None, None
     name = f"the checkpoint {run / 'checkpoints' / str(step)}"
     with cluster.together():
         try:
-            # A checkpointer would wait here for a process that has failed. Its handler does not.
+            # Orbax's checkpointer has barriers, at which it would wait for a process that has
+            # failed. The handler has none.
             handler = ocp.PyTreeCheckpointHandler()
             saved: Any = handler.metadata(item)
             wanted, checksums = like(saved.tree), (saved.custom_metadata or {}).get("checksums")
@@ -98,10 +102,10 @@ def read(run: Path, step: int, like: Callable[[Named], Named]) -> Named:
             args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
             named = handler.restore(item, args=args)
         except Exception as error:  # Orbax raises a bare `Exception` for an array it cannot read.
-            if passing := _out_of_reach(error):
+            if transient := _out_of_reach(error):
                 raise UserError(
-                    f"cannot load {name}: {storage.reason(passing)}. It may well be whole, so mend "
-                    "that and try again."
+                    f"cannot load {name}: {storage.reason(transient)}. It may well be whole, so "
+                    "mend that and try again."
                 ) from error
             cause = storage.reason(error)
     if (failed := cluster.first_of(cause is not None)) is not None:
@@ -116,7 +120,7 @@ def read(run: Path, step: int, like: Callable[[Named], Named]) -> Named:
 def read_latest(
     run: Path, like: Callable[[Named], Named], tell: Callable[[str], None]
 ) -> tuple[int, Named]:
-    """Of the latest checkpoint that is whole, or step 0 if none was written."""
+    """The step and the arrays of the latest whole checkpoint, or step 0 if none was written."""
     # Every process tries the leader's list, since a network disk may show the others an older one.
     with cluster.together():
         own, _ = _steps_in(run)
@@ -139,11 +143,12 @@ def read_latest(
 
 
 def _set_aside(run: Path, done: int, tell: Callable[[str], None]) -> None:
-    """Frees the names of the checkpoints after `done` for the run to save again."""
+    """Renames the damaged checkpoints after step `done`, so that those steps can be saved again."""
     committed, uncommitted = _steps_in(run)
     for step in uncommitted:
         tell(f"Passed over: the checkpoint {folder_of(run) / str(step)} was never committed.")
-    # Orbax deletes the uncommitted. If they are all that there is, a copy may have lost the marks.
+    # Orbax deletes uncommitted checkpoints. Keep them if there are no others: the folder may be a
+    # copy that lost only the commit files.
     for step in [step for step in committed if step > done] + ([] if committed else uncommitted):
         names = (run / f"damaged-checkpoint-{step}{'_' * n}" for n in itertools.count())
         (folder_of(run) / str(step)).rename(next(name for name in names if not name.exists()))
@@ -151,8 +156,8 @@ def _set_aside(run: Path, done: int, tell: Callable[[str], None]) -> None:
 
 class _Manager(ocp.CheckpointManager):
     def reached_preemption(self, step: int) -> bool:
-        # Orbax asks JAX while it saves, also from a thread that is some steps behind. JAX takes
-        # each question for news of this process's step, and could then pick one that has passed.
+        # Orbax would ask JAX about preemption from its saving thread, which is some steps behind.
+        # JAX takes each such call as this process's step, and could choose to stop at a past one.
         return False
 
 
@@ -185,16 +190,16 @@ class Checkpoints:
         named = {name: by_path(tree) for name, tree in trees.items()}
         checksums = jax.tree.map(int, jax.device_get(_checksums(named)))
         args = ocp.args.PyTreeSave(named, custom_metadata={"checksums": checksums})
-        # Find out the commonest failure while the processes can still tell each other.
+        # Make the folder first. If that fails, all processes can still stop in order.
         with cluster.together(), self._writing():
             storage.make_folder(self._run / "checkpoints")
-        with cluster.stranding(), self._writing():
+        with cluster.aborting(), self._writing():
             self._manager = self._manager or _manager(folder_of(self._run))
             self._manager.save(step, args=args, force=True)
 
     def check(self) -> None:
         """Raises on every process if a write has failed. Their threads may still be waiting."""
-        with cluster.stranding(), cluster.together(), self._writing():
+        with cluster.aborting(), cluster.together(), self._writing():
             if self._manager:
                 self._manager.check_for_errors()
 
@@ -205,6 +210,6 @@ class Checkpoints:
         """Waits until the last checkpoint is committed."""
         # If the run has failed, its own error comes first.
         first = contextlib.suppress(UserError) if kind else contextlib.nullcontext()
-        with first, cluster.stranding(), self._writing():
-            if self._manager and kind is not Stranding:
+        with first, cluster.aborting(), self._writing():
+            if self._manager and kind is not Abort:
                 self._manager.close()

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from optax_mup._lab import storage
 from optax_mup._lab.config import LAUNCH_KEYS, SOURCE_KEYS, Config
 from optax_mup._lab.data.corpus import Corpus
-from optax_mup._lab.errors import Stranding, UserError
+from optax_mup._lab.errors import Abort, UserError
 from optax_mup._lab.train import launchers
 
 # How long a network disk may take to show a new file to the other hosts.
@@ -84,6 +84,7 @@ def leads() -> bool:
 
 
 def _from_each(numbers: ArrayLike) -> np.ndarray:
+    """Every process's `numbers`, stacked."""
     own = np.array([numbers], np.uint32)
     return process_allgather(own, tiled=True) if jax.process_count() > 1 else own
 
@@ -95,6 +96,7 @@ def first_of(own: bool) -> int | None:
 
 
 def from_leader(text: str) -> str:
+    """Process 0's `text`, on every process."""
     if not (length := _from_each(len(text))[0]):
         return ""
     return "".join(map(chr, _from_each([*map(ord, text.ljust(length)[:length])])[0]))
@@ -103,7 +105,7 @@ def from_leader(text: str) -> str:
 def all_see(folder: Path) -> bool:
     """Whether the leader's folder is on a shared disk, and not just one of the same name.
 
-    A folder that is yet to be made is judged by the nearest one above it.
+    The leader makes a file in it, or in the nearest folder above that exists, and all look for it.
     """
     if jax.process_count() == 1 or storage.in_bucket(folder):
         return True
@@ -122,7 +124,7 @@ def all_see(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Bad input on one process ends them all, which would otherwise wait for it."""
+    """Raises on every process if a `UserError` is raised on one. All must enter the block."""
     try:
         yield
     except UserError:
@@ -133,16 +135,16 @@ def together() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stranding() -> Iterator[None]:
-    """For work with collectives inside it, where a process that fails cannot tell the rest."""
+def aborting() -> Iterator[None]:
+    """For a block with collectives, where a process that fails cannot tell the rest, and exits."""
     try:
         yield
     except UserError as error:
-        raise Stranding(error) if jax.process_count() > 1 else error from error.__cause__
+        raise Abort(error) if jax.process_count() > 1 else error from error.__cause__
 
 
 def require_same_run(config: Config, corpus: Corpus) -> None:
-    """Each process reads its share of a batch by position, so all need the same corpus."""
+    """Refuses processes that differ in their settings or corpus, by comparing checksums."""
     settings = config.model_dump_json(exclude={*SOURCE_KEYS, *LAUNCH_KEYS}).encode()
     for name, own in (("settings", zlib.crc32(settings)), ("text", corpus.checksum)):
         sums = _from_each(own)

@@ -31,7 +31,7 @@ def _of_chunk(features: Array, kernel: Array, targets: Array) -> Array:
 
 @jax.custom_vjp
 def _summed(features: Array, kernel: Array, targets: Array) -> Array:
-    """Over chunks, which are the first axis of `features` and `targets`."""
+    """The loss summed over chunks, which are the first axis of `features` and `targets`."""
     return lax.map(lambda chunk: _of_chunk(chunk[0], kernel, chunk[1]), (features, targets)).sum()
 
 
@@ -64,11 +64,7 @@ def _on_one_device(features: Array, kernel: Array, targets: Array) -> Array:
     return _summed(features.reshape(-1, size, len(kernel)), kernel, targets.reshape(-1, size))[None]
 
 
-def in_chunks(
-    features: Array,
-    kernel: Array,
-    targets: Array,
-) -> Array:
+def in_chunks(features: Array, kernel: Array, targets: Array) -> Array:
     """The mean cross entropy of the logits `features @ kernel`."""
     # Each device loops by itself, so the kernel and its gradient travel once and not once a chunk.
     specs = (BY_SEQUENCE, PartitionSpec(), BY_SEQUENCE)

@@ -20,8 +20,8 @@ _AHEAD = 2
 class Feed:
     def __init__(self, config: Config, corpus: Corpus, mesh: Mesh) -> None:
         self._config, self._corpus, self._mesh = config, corpus, mesh
-        # Why the batch that was last handed out, or one before it, could not be read. Such a batch
-        # is zeros, so that this process keeps in step until it can tell the others to stop.
+        # Set once a batch could not be read. That batch is replaced by zeros, so that this process
+        # keeps in step with the others. The loop raises this before it logs or saves again.
         self.failure: UserError | None = None
 
     def _put(self, starts: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) -> Array:

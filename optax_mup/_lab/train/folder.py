@@ -20,7 +20,7 @@ Record = dict[str, Any]
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, and strict readers refuse Python's spelling of them."""
+    """Writes NaN and infinity as `null`, since strict readers refuse Python's spelling."""
     finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     return json.dumps(finite, indent=indent) + "\n"
 

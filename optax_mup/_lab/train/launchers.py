@@ -64,7 +64,7 @@ def known_to_jax(task: Task) -> bool:
 
 
 def local_coordinator(task: Task) -> str:
-    """For a job of which JAX knows nothing."""
+    """An address that all tasks of a job on one node agree on, where JAX cannot find one."""
     job = os.getenv("PMIX_NAMESPACE")
     if not job or task.local_size < task.size:
         raise UserError(

@@ -132,7 +132,7 @@ def _placed(tree: Any, shardings: Any) -> Any:
 
 
 class Learner:
-    """`params` and `opt_state` are only shapes, until it is initialized or given arrays."""
+    """Holds `params` and `opt_state`, which are only shapes until `initialize` or `restore`."""
 
     def __init__(self, config: Config, vocabulary: int, mesh: Mesh) -> None:
         self.config, self._mesh = config, mesh
@@ -202,12 +202,12 @@ class Learner:
             for batch in batches
         ]
         losses, signals = jax.tree.map(lambda *each: np.array(each, float), *results)
-        # A diverged run is told by its loss, and needs no warning from NumPy besides.
+        # The loop reports a diverged run, so NumPy need not warn of its NaNs.
         with np.errstate(all="ignore"):
             return {"validation_loss": float(losses.mean())} | summarize(signals)
 
     def norms(self) -> Any:
-        """The norm report. A rule with no bound of its own is set against the radius."""
+        """The norm report. Under a rule with no bound, norms are compared with the radius."""
         params = optimizer.seen(self.config, self.layout, self.params)
         return mup.norm_report(
             params, self.opt_state, radius=self.config.radius, layout=self.layout

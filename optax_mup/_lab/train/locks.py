@@ -10,7 +10,7 @@ from optax_mup._lab.errors import UserError
 
 
 class DiskLock:
-    """The first command keeps it. The system frees it when that ends, even by a kill."""
+    """Refuses a second command. The system frees it when its holder ends, even by a kill."""
 
     def __init__(self, folder: Path) -> None:
         self._lock = filelock.FileLock(folder / ".lock", timeout=0)

@@ -23,10 +23,7 @@ _FLUSH_SECONDS = 30
 
 
 class Log:
-    """A run's records in memory, which is all that the processes after the first keep.
-
-    Leaving it as a context with an error notes how the run ended.
-    """
+    """Keeps a run's records in memory, and writes nothing. Every process but the first has one."""
 
     def __init__(self) -> None:
         self.path = Path()
@@ -50,7 +47,10 @@ class Log:
 
 
 class FolderLog(Log):
-    """Also writes the records to the run's folder, which it locks until its context is left."""
+    """Also writes the records to the run's folder, which it locks.
+
+    Leaving its context releases the lock, and after an error first notes how the run ended.
+    """
 
     def __init__(self, config: Config, checksum: int, resume: bool) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class FolderLog(Log):
         }
         self._files: list[storage.GrowingFile] = []
         self._flushed = time.monotonic()
-        # A full disk has no room for the news that it is full, but can still rename this file.
+        # A `run.json` that says "failed", written in advance. A full disk can still rename it.
         self._spare = None if storage.in_bucket(self.path) else self.path / ".failed.json"
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._lock.release)

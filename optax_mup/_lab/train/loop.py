@@ -30,7 +30,7 @@ _STUCK = 20
 
 
 class User(NamedTuple):
-    """How the loop reaches whoever started it."""
+    """The loop's caller: its requests to stop, and the functions that show it the progress."""
 
     requests: Requests
     tell: Callable[[str], None]
@@ -58,7 +58,7 @@ def _restore(learner: Learner, log: Log, user: User) -> int:
 
 
 def _require_stable(config: Config, corpus: Corpus, record: Record, idle: int, log: Log) -> None:
-    """`idle` counts the latest steps if all were skipped, in which case the record has no loss."""
+    """Raises `Diverged` for a stuck run or a high loss. `idle` counts steps skipped in a row."""
     if idle >= min(_STUCK, config.steps):
         raise Diverged(
             f"the run is stuck: the {idle} steps up to step {record['step']} were all skipped, "
@@ -106,7 +106,8 @@ def _steps(
             continue
         ordered, seconds = np.sort(losses), (time.monotonic() - lap) / len(losses)
         measured = _norms(learner)
-        # Skipped steps do not count towards the loss. Theirs are taken to be the highest, or NaN.
+        # Leave skipped steps out of the mean. Only their number is known, so drop that many of the
+        # highest losses. NaN sorts last.
         lost, skipped = measured["skipped_steps"] - skipped, measured["skipped_steps"]
         taken = ordered[: len(losses) - lost]
         loss, idle = (float(np.mean(taken)), 0) if len(taken) else (math.nan, idle + lost)
@@ -145,7 +146,7 @@ def _memory_explained() -> Iterator[None]:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        with cluster.stranding():
+        with cluster.aborting():
             raise UserError(f"a device ran out of memory. {sizes.LESS_MEMORY}") from error
 
 
@@ -164,9 +165,9 @@ def run(
         with cluster.together():
             log.rewind(done, user.tell)
         feed = Feed(config, corpus, mesh)
-        lost = cluster.leads() and done not in (record["step"] for record in log.records)
-        if done == config.steps and cluster.first_of(lost) is not None:
-            # No step is left that would measure the outcome again.
+        unrecorded = cluster.leads() and done not in (record["step"] for record in log.records)
+        if done == config.steps and cluster.first_of(unrecorded) is not None:
+            # The last step was saved, but its record is lost. Measure the outcome again.
             last = learner.evaluate(feed.validation()) | _norms(learner)
         saved = Checkpoints(log.path, done, user.tell) if can_save else None
         with saved or contextlib.nullcontext():

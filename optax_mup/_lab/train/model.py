@@ -1,4 +1,4 @@
-"""A decoder-only transformer that does the model's share of muP."""
+"""A decoder-only transformer, with muP's factors on its attention and its residual branches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ _ROTARY_BASE = 10_000.0
 # muP scales attention logits by Θ(1 / head size). The constant makes that the usual
 # 1 / sqrt(head size) at the default head size.
 _BASE_HEAD_SIZE = 32
-# Computed again in the backward pass, for which JAX would otherwise keep five arrays of its size.
+# Recomputed in the backward pass. JAX would otherwise store five arrays of its input's size.
 _gelu = jax.checkpoint(jax.nn.gelu, prevent_cse=False)
 
 
@@ -39,7 +39,7 @@ def _scale(query: Array) -> float:
 
 
 class Logits(nnx.Module):
-    """Shows attention's logits to a coordinate check. Anywhere else the compiler drops them."""
+    """A module only so that the coordinate check sees the logits. Training ignores its result."""
 
     def __call__(self, query: Array, key: Array) -> Array:
         logits = jnp.einsum("bthk,bshk->bhts", query, key).astype(jnp.float32)
@@ -105,7 +105,7 @@ class Mixture(nnx.Module):
 
 
 class Signals(NamedTuple):
-    """Of the outputs of a block's attention and MLP. A model stacks those of its blocks."""
+    """Statistics of what a block's attention and MLP output. The model stacks them by block."""
 
     mean_square: Array
     largest: Array
@@ -150,13 +150,13 @@ class Transformer(nnx.Module):
         self.head = nnx.Linear(config.width, vocabulary, **_linear(config, rngs))
 
     def features(self, tokens: Array) -> tuple[Array, Signals]:
-        """What the head reads."""
+        """The input of the head, and the blocks' statistics."""
 
         def apply(x: Array, block: Block) -> tuple[Array, Signals]:
             return block(x)
 
         x, scanned = by_sequence(self.embed(tokens)), isinstance(self.blocks, Block)
-        # In a scan the compiler cannot merge the second computation with the first anyway.
+        # `prevent_cse` stops XLA from undoing the recomputation. A scan does that by itself.
         run = jax.checkpoint(apply, prevent_cse=not scanned) if self.remat else apply
         if scanned:
             x, signals = lax.scan(run, x, self.blocks)

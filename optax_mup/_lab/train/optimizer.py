@@ -1,6 +1,7 @@
 """The trainer's use of the library: read the model's layout, and build the config's optimizer."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -59,7 +60,7 @@ def _axes_of_one_scanned_block(config: Config) -> dict[str, mup.Rule]:
 
 
 def first_radius(config: Config) -> float:
-    """The recipe's bound leaves the weights room to grow. The others start on theirs."""
+    """The first weights' norm. The recipe starts well inside its bound, and the rest on theirs."""
     return config.radius / 4 if config.rule == "recipe" else config.radius
 
 
@@ -78,15 +79,18 @@ def _momentum(config: Config) -> Any:
     return lambda count: jnp.interp(count / config.steps, shares, jnp.array(values))
 
 
-def schedule(config: Config) -> optax.Schedule:
-    """A linear rise, a plateau and a linear fall. No step has a rate of 0."""
-    peak = config.learning_rate
+def schedule(config: Config) -> Callable[[Any], jax.Array]:
+    """A linear rise, a plateau and a linear fall. No step has a rate of 0.
+
+    Optax's linear schedules take whole numbers of steps, and these shares need not give any.
+    """
     rise, fall = (max(share * config.steps, 1) for share in (config.warmup, config.cooldown))
-    parts = [
-        optax.linear_schedule(peak / rise, peak, rise - 1),
-        optax.linear_schedule(peak, 0, fall),
-    ]
-    return optax.join_schedules(parts, [config.steps - fall])
+
+    def rate(count: Any) -> jax.Array:
+        share = jnp.minimum((count + 1) / rise, (config.steps - count) / fall)
+        return config.learning_rate * jnp.minimum(1, share)
+
+    return rate
 
 
 def promises_bound(config: Config) -> bool:

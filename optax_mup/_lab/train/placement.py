@@ -40,7 +40,7 @@ def put_params(params: Any, mesh: Mesh) -> Any:
 
 
 def batch_sharding(mesh: Mesh, rank: int) -> NamedSharding:
-    """Splits the sequences, whose axis may have that of the accumulated parts before it."""
+    """For tokens of shape (..., sequences, length): splits the sequences over the devices."""
     return NamedSharding(mesh, PartitionSpec(*[None] * (rank - 2), BATCH_AXES))
 
 

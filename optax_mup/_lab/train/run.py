@@ -41,6 +41,7 @@ def _conclude(console: Console, config: Config, outcome: Record, path: Path) -> 
 
 
 def _shares_a_disk(config: Config) -> bool:
+    """Whether all processes see the run folder. It raises if not and checkpoints need that."""
     path = storage.locate(cluster.from_leader(config.out or folder.RUNS))
     shared = cluster.all_see(path)
     with cluster.together():
@@ -66,7 +67,7 @@ def _watcher(console: Console, bar: Progress, steps: int) -> Callable[[int, Reco
         if record:
             news = f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
             bar.update(task, description=news)
-            # A job's log file shows no bar until the end.
+            # A log file shows no live bar, so it gets a line for each record.
             if not console.is_terminal:
                 held = record.get("validation_loss")
                 more = "" if held is None else f", validation loss {held:.4f}"
@@ -100,7 +101,7 @@ def train(config: Config, resume: bool = False) -> None:
         with log:
             log.path = storage.locate(cluster.from_leader(str(config.out or log.path)))
             _announce(console, config, corpus, mesh)
-            with requests.told_apart(console.print), terminal.bars(console) as bar:
+            with requests.ctrl_c_as_interrupt(console.print), terminal.bars(console) as bar:
                 user = loop.User(requests, console.print, _watcher(console, bar, config.steps))
                 outcome = loop.run(config, corpus, mesh, log, user, can_save=shared)
     if cluster.leads():

@@ -21,7 +21,7 @@ from optax_mup._lab.train import checkpoints, learner, optimizer
 from optax_mup._lab.train.paths import from_paths
 from optax_mup._lab.train.resume import stored_settings
 
-# A model may well draw these, and a terminal would obey them.
+# Control characters. They are replaced in the output, since a terminal would obey them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -85,7 +85,7 @@ def _tell(line: str) -> None:
 
 
 def load_model(run: Path, config: Config) -> Any:
-    """The latest whole checkpoint's, on one device. It writes nothing, so a run may be training."""
+    """The model of the latest whole checkpoint, on one device. The run may still be training."""
     here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
     def weights(saved: checkpoints.Named) -> checkpoints.Named:
@@ -107,7 +107,7 @@ def load_model(run: Path, config: Config) -> Any:
 def continued(
     model: Any, prompt: Sequence[int], context: int, given: Sample, size: int | None = None
 ) -> list[int]:
-    """The new tokens, each drawn from the first `size` and given the last `context` before it."""
+    """Draws tokens one by one, each below `size` and from the last `context` tokens before it."""
     graph, params = nnx.split(model)
 
     @jax.jit

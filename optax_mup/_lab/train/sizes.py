@@ -31,7 +31,7 @@ def parameters(config: Config, vocabulary: int) -> int:
 
 
 def flops(config: Config, vocabulary: int) -> int:
-    """Of the model's products in a step, forward and backward, with attention unmasked."""
+    """The FLOPs of the model's products in a step, both passes, with attention unmasked."""
     attention = 2 * config.layers * config.context * config.width
     of_token = _hidden(config) + config.width * vocabulary + attention
     return 6 * of_token * config.batch_size * config.context
@@ -83,14 +83,14 @@ def gpu_estimate(config: Config, params: Any, opt_state: Any, mesh: Mesh) -> flo
 
 
 def peak_bytes(compiled: Any) -> int:
-    """Of one device, as the compiler has laid the step out."""
+    """The peak memory of one device, as the compiler has laid the step out."""
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
 
 
 def require_room(needed: int, mesh: Mesh) -> None:
-    """On a CPU, the system would grant the memory, and later kill the process with no message."""
+    """Refuses a run that cannot fit. On a CPU it would be killed later, with no message."""
     if (limit := capacity(mesh)) and needed > limit:
         raise UserError(
             f"the run needs at least {gigabytes(needed)} a device, and each has "

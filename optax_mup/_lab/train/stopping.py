@@ -17,20 +17,21 @@ class Requests:
 
     def __init__(self) -> None:
         self.interrupted = self.terminated = False
-        # Whether the loop is running, and so will soon look at these.
+        # Whether the training loop is running, and so will check these after its step.
         self.stepping = False
         self._steps = 0
 
     def stop_after_step(self) -> bool:
-        """Call it once a step. It is true on every process at the same one."""
-        # JAX stops at the step after the last one that it was told of, which is 0 until the first
-        # call. So count from this start, or a resumed run would miss a signal while it compiles.
+        """Whether to stop. Call it once a step: it is true on every process at the same one."""
+        # After a signal, JAX stops at the step after the last that it was told of, or at step 1 if
+        # it was told of none. So steps count from this start, and not from the run's first: a
+        # resumed run would otherwise miss a signal that comes while it compiles.
         self._steps, self.stepping = self._steps + 1, True
         return self.interrupted or self.terminated or ocp.utils.reached_preemption(self._steps)
 
     @contextlib.contextmanager
-    def told_apart(self, tell: Callable[[str], None]) -> Iterator[None]:
-        """The loop saves and stops alike for both signals, but Ctrl-C asks for no restart."""
+    def ctrl_c_as_interrupt(self, tell: Callable[[str], None]) -> Iterator[None]:
+        """The loop raises `Preempted` for both signals. After Ctrl-C, no restart is wanted."""
         try:
             yield
         except Preempted as stop:
@@ -49,17 +50,18 @@ class Requests:
 
 @contextlib.contextmanager
 def watched() -> Iterator[Requests]:
+    """Turns signals into requests, and restores the earlier handlers on leaving."""
     requests, cluster = Requests(), jax.distributed.is_initialized()
 
     def interrupt(*_: Any) -> None:
         # The second Ctrl-C ends the process at once.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if cluster:
-            # Leaving now would strand the others in a collective.
+            # The other processes would wait for this one, so stop them all, as for SIGTERM.
             signal.raise_signal(signal.SIGTERM)
             return
-        # Between steps is the safe place to stop: anywhere else, an exception could cut a
-        # checkpoint short, or be dropped by a finalizer. Only compiling is too long to wait for.
+        # While training, let the loop stop after its step: an exception here could cut a
+        # checkpoint short, or be dropped by a finalizer. While compiling, stop at once.
         requests.interrupted = True
         if not requests.stepping:
             raise KeyboardInterrupt
