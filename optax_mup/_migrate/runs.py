@@ -44,8 +44,27 @@ def plausible(arrays: Any) -> Any:
     return jax.tree.map(lambda x: jnp.all(jnp.abs(x) < _LARGEST_PLAUSIBLE), arrays)
 
 
+def _current_paths(rule: str, saved: Mapping[str, Any]) -> dict[str, str]:
+    """Today's path for each path of a saved optimizer state."""
+    if rule != "pre_decay" or not any(path.startswith("0/0/") for path in saved):
+        return {path: path for path in saved}
+    # Earlier runs chained `mup.muon`, the decay and a clip. `mup.muon(constraint="pre_decay")`
+    # holds the last two itself, after four parts of its own.
+    places = {"0/": "", "1/": "4/", "2/": "5/"}
+    return {path: places[path[:2]] + path[2:] for path in saved}
+
+
+def state_by_current_paths(rule: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays of a saved optimizer state, as `mup.upgrade_state` takes them."""
+    arrays = {new: saved[old] for old, new in _current_paths(rule, saved).items()}
+    if rule == "pre_decay" and "5/count" not in arrays:
+        # With `others = "steepest"` nothing is clipped, and the chain had no clip to count steps.
+        arrays["5/count"] = arrays["4/count"].copy()
+    return arrays
+
+
 def state_targets(
-    saved: Mapping[str, Any], current: Mapping[str, Any], mesh: Mesh
+    rule: str, saved: Mapping[str, Any], current: Mapping[str, Any], mesh: Mesh
 ) -> dict[str, Any]:
     """The shape and sharding in which to restore each array of a saved optimizer state, by path.
 
@@ -59,4 +78,5 @@ def state_targets(
         sharding = NamedSharding(mesh, PartitionSpec(*axes))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    return {path: current[path] if path in current else split(x) for path, x in saved.items()}
+    paths = _current_paths(rule, saved).items()
+    return {old: current[new] if new in current else split(saved[old]) for old, new in paths}

@@ -118,6 +118,7 @@ def test_a_run_that_another_has_taken_writes_no_more(capsys):
     assert (status(RUN), steps_saved(RUN), metrics(RUN)[-1]["step"]) == ("running", [2], 2)
 
 
+@pytest.mark.slow
 def test_an_experiment_in_a_bucket(monkeypatch, capsys):
     flags = CHEAP.replace("train", "sweep").replace("--learning-rate", "--learning-rates")
     assert main(f"{flags} --out gs://mine/sweep") == 0

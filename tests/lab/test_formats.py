@@ -1,18 +1,23 @@
 """Folders that earlier releases wrote. Never write `format-1` again: it stands for users' runs."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 import pydantic
 import pytest
 
+import optax_mup as mup
 from optax_mup._lab import entry
 from optax_mup._lab.config import CHANGEABLE_KEYS, Config
 from optax_mup._lab.data.corpus import Corpus
 from optax_mup._lab.data.sources import load_corpus
-from optax_mup._lab.train import folder, resume
+from optax_mup._lab.train import checkpoints, folder, learner, optimizer, resume
+from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._migrate import runs
 from tests.lab.helpers import before_step, main, metrics, saved, shard, slow, terminate
 
@@ -133,6 +138,31 @@ def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):
     assert entry.main(["train", "--resume", "old"]) == 0
     assert "validation loss 1.5000" in capsys.readouterr().out
     assert entry.main(["train", "--resume", "old", "--steps", "41"]) == 1
+
+
+@pytest.mark.parametrize("others", [slow("adam"), "steepest"])
+def test_the_state_of_a_pre_decay_that_was_a_chain_is_restored(others):
+    config = Config(rule="pre_decay", others=others, width=8, head_size=4, layers=1)
+    run = learner.Learner(config, 12, make_mesh(config))
+    rate, free = optimizer.schedule(config), {"constrained": False}
+    last = [mup.spectral_pre_decay(rate, 0.5)]
+    if others == "adam":
+        only_hidden = {"*": free, "role:hidden": {"constrained": True}}
+        last = [
+            mup.spectral_pre_decay(rate, 0.5, layout=only_hidden),
+            mup.spectral_post_clip(2.0, layout={"role:hidden": free}),
+        ]
+    chain = optax.chain(mup.muon(rate, others=others), *last)
+    shapes = {"params": run.params, "opt_state": jax.eval_shape(chain.init, run.params)}
+    numbers = itertools.count()
+    state = jax.tree.map(lambda x: jax.device_put(np.full(x.shape, next(numbers), x.dtype)), shapes)
+    with checkpoints.Checkpoints(Path("old"), 0, print) as writer:
+        writer.save(3, state)
+
+    run.restore(checkpoints.read(Path("old"), 3, run.targets))
+    before, after = (jax.tree.leaves(x) for x in (state["opt_state"], run.opt_state))
+    np.testing.assert_equal(*jax.device_get((after[: len(before)], before)))
+    assert run.opt_state[5].count == state["opt_state"][-1].count
 
 
 # Last, because an upgrade clears JAX's caches, which the tests above share.

@@ -187,6 +187,7 @@ def test_a_users_copy_of_a_checkpoint_and_damaged_metrics_do_not_stop_a_resume(c
     assert Path("a/checkpoints/keep_12/default").exists()
 
 
+@pytest.mark.slow
 def test_a_pattern_means_the_same_when_the_run_resumes(monkeypatch):
     Path("e[1]").mkdir()
     monkeypatch.chdir("e[1]")

@@ -82,7 +82,7 @@ def test_an_interrupted_run_keeps_its_plot(monkeypatch):
     assert Path("a/plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-QUICK_CONFIGS = ("pre_decay_top_1", "reparametrize", "optax_muon")
+QUICK_CONFIGS = ("reparametrize", "optax_muon")
 
 
 @pytest.mark.parametrize(

@@ -174,14 +174,16 @@ class Learner:
 
     def targets(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Where on the mesh a checkpoint's arrays go, given their `saved` shapes by path."""
-        state = runs.state_targets(saved["opt_state"], by_path(self.opt_state), self._mesh)
+        current = by_path(self.opt_state)
+        state = runs.state_targets(self.config.rule, saved["opt_state"], current, self._mesh)
         return {"params": by_path(self.params), "opt_state": state}
 
     def restore(self, arrays: dict[str, Any]) -> None:
         """Takes a checkpoint's arrays by path, as any release saved them."""
         self.params = from_paths(self.params, arrays["params"])
+        saved = runs.state_by_current_paths(self.config.rule, arrays["opt_state"])
         try:
-            state = mup.upgrade_state(arrays["opt_state"], self.tx, self.params)
+            state = mup.upgrade_state(saved, self.tx, self.params)
         except ValueError as error:
             raise UserError(f"the checkpoint does not fit the run's settings. {error}") from error
         self.opt_state = jax.device_put(state, self._state_placed)

@@ -113,20 +113,6 @@ def seen(config: Config, layout: mup.Layout, params: Any) -> Any:
     return mup.reparametrize(params, config.radius, norm=config.norm, layout=layout)
 
 
-def _pre_decay(config: Config, rate: optax.Schedule, how: dict[str, Any]) -> list[Any]:
-    own, radius = rules(config), _radius(config)
-    decay: Any = 1 / radius if config.final_radius is None else lambda count: 1 / radius(count)
-    if config.others == "steepest":
-        return [mup.spectral_pre_decay(rate, decay, layout=own, **how)]
-    # A decay bounds a weight only if its steps are bounded, and Adam's are not. So the hidden
-    # matrices are decayed, and the parameters that Adam updates are clipped.
-    free, held = mup.Rule(constrained=False), mup.Rule(constrained=True)
-    return [
-        mup.spectral_pre_decay(rate, decay, layout=own | {"*": free, "role:hidden": held}, **how),
-        mup.spectral_post_clip(radius, layout=own | {"role:hidden": free}),
-    ]
-
-
 def muon_routing(layout: mup.Layout, params: Any) -> Any:
     """For `optax.contrib.muon`: the axes of each hidden matrix, and None for Adam on the rest."""
     specs = mup.resolve(params, layout=layout)
@@ -144,7 +130,7 @@ def build(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
     shared: Any = {"momentum": _momentum(config), "ns_dtype": ns_dtype, "layout": layout, **decay}
     common: dict[str, Any] = shared | {"others": config.others}
     k = None if "k" in config.unused_keys() else config.k
-    how: dict[str, Any] = {"method": config.method, "k": k, "ns_dtype": ns_dtype}
+    shrink: dict[str, Any] = {"method": config.method, "k": k}
     match config.rule:
         case "recipe":
             return mup.recipe(config.steps, learning_rate=rate, radius=radius, **shared)
@@ -170,13 +156,13 @@ def build(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
         case "weight_decay":
             return mup.muon(rate, weight_decay=1 / radius, **common)
         case "muon" | "reparametrize":
-            constraints = []
-        case "post_clip":
-            constraints = [mup.spectral_post_clip(radius, layout=layout, **how)]
+            # A chain of one, because checkpoints store the state under its place in a chain.
+            return optax.chain(mup.muon(rate, **common))
         case "pre_decay":
-            constraints = _pre_decay(config, rate, how)
+            return mup.muon(rate, constraint="pre_decay", radius=radius, **shrink, **common)
+        case "post_clip":
+            clip = mup.spectral_post_clip(radius, ns_dtype=ns_dtype, layout=layout, **shrink)
+            return optax.chain(mup.muon(rate, **common), clip)
         case "renormalize":
-            constraints = [
-                mup.renormalize(radius, norm=config.norm, ns_dtype=ns_dtype, layout=layout)
-            ]
-    return optax.chain(mup.muon(rate, **common), *constraints)
+            rescale = mup.renormalize(radius, norm=config.norm, ns_dtype=ns_dtype, layout=layout)
+            return optax.chain(mup.muon(rate, **common), rescale)
