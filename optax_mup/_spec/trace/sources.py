@@ -1,4 +1,9 @@
-"""For each activation, the parameters that it is proportional to, and by what constant."""
+"""Finds, for each activation, the parameters that set its size: its sources.
+
+In `q = 0.5 * (x @ w)`, the source of `q` is `w`, with a multiplier of 0.5. To make `q` twice as
+large, `factors.py` doubles the scale of `w`. Sources pass through whatever is linear, and start
+afresh at each matrix, table and gain.
+"""
 
 from typing import NamedTuple
 
@@ -25,6 +30,7 @@ _PROPORTIONAL |= {"expm1", "all_to_all", "ragged_all_to_all", "reduce_scatter", 
 
 
 def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
+    """The sources of all parts, times `factor`. One that comes twice keeps its larger multiplier."""
     found: Sources = {}
     for use, source in (item for part in parts for item in part.items()):
         if use not in found or found[use].multiplier < source.multiplier * factor:
@@ -35,7 +41,7 @@ def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
 def find_sources(roles: Roles) -> dict[Node, Sources]:
     """Leaves out the activations that no parameter scales, such as the stream or a softmax."""
     known: dict[Node, Sources] = {}
-    # Flax multiplies a norm's gain with its statistic first, and then with the activation.
+    # Flax computes a norm as `x * (gain * rsqrt(variance))`. These nodes are the part in brackets.
     gained_statistics: set[Node] = set()
 
     def adjustable(use: Use) -> bool:
@@ -46,26 +52,30 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         return max(use.node.order if use else 0 for use in known[node])
 
     def multiplied(node: Node, operands: list[Node]) -> Sources | None:
+        """The sources of a product of two activations, which are those of one of them."""
+        # After a norm, the size of its input no longer matters: only its gain does, if it has one.
         for x in operands:
             if not gained_statistics.isdisjoint(ops.origin(x)):
                 return known.get(x)
             if node.op not in ops.DOTS and (size := ops.norm_size(x)):
                 return {None: Source(size)}
-        # A gate is the smaller of the two, and is best left as its author made it.
+        # Otherwise one side is a gate, which is left as its author made it. The other side is the
+        # one with more entries, or of two alike the one whose matrix came later.
         able = [x for x in (operands[:1] if node.op == "div" else operands) if x in known]
         return known[max(able, key=lambda x: (x.size, made_at(x)))] if able else None
 
     def of(node: Node) -> Sources | None:
+        """The sources of a node, from the parameters that it uses and the sources of its inputs."""
         uses = list(filter(adjustable, roles.uses.by_node(node)))
         own: Sources = {use: Source(abs(use.held.multiplier)) for use in uses}
         if any(use.kind not in ("bias", "token") for use in uses):
             other = uses[0].operand if uses[0].kind == "gain" else None
-            # Batch norm's running statistic depends on no parameter.
+            # The gain meets a norm's statistic. Batch norm's running one depends on no parameter.
             if other and (not other.learned or ops.norm_size(other)):
                 gained_statistics.add(node)
             return own
         operands = [x for x in ops.learned(node) if x in roles.uses.active and x.order < node.order]
-        # A loop's running sum starts from zeros.
+        # A loop's running sum that starts from zeros has no size of its own.
         operands = [x for x in operands if x.op != "carry" or x.inputs[0].constant != 0]
         if scaled := ops.constant_factor(node):
             return _joined([known[scaled[0]]], scaled[1]) if scaled[0] in known else None
@@ -83,6 +93,7 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         has_input = roles.uses.by_node(node) or not roles.uses.active.isdisjoint(ops.learned(node))
         if takes and has_input and (found := of(node)):
             known[node] = dict(found)
+            # Of a fused weight, only some features may reach this node.
             for use, source in found.items():
                 if use in roles.outputs and (views := roles.outputs[use].views.get(node)):
                     selections = frozenset(view.selection for view in views)
