@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -53,13 +55,34 @@ def test_diagnostics_work_under_jit():
     assert found["scale"].u is None
 
 
+def test_describe_shows_the_units_that_the_optimizers_use():
+    def forward(p, tokens):
+        x = p["table"][tokens]
+        for _ in range(6):
+            x += jax.nn.relu(x * p["gain"] @ p["up"]) @ p["down"]
+        return x @ p["out"]
+
+    shapes = {"table": (9, 4), "gain": (4,), "up": (4, 12), "down": (12, 4), "out": (4, 9)}
+    params = {path: ref.gaussian(*shape) for path, shape in shapes.items()}
+    layout = mup.infer_layout(forward, params, np.arange(3))
+    lines = mup.describe(params, layout=layout).split("\n\n")[0].splitlines()
+    header, *rows = (re.split(r"\s{2,}", line) for line in lines)
+    assert [row[0] for row in rows if row[-2] != row[-3]] == ["down", "gain", "table"]
+    for column, tx in (
+        ("recipe", mup.recipe(10, radius=1.0, layout=layout)),
+        ("unit", mup.spectral_post_clip(1.0, layout=layout)),
+    ):
+        used = {p: float(x.bound) for p, x in mup.diagnostics(jax.jit(tx.init)(params)).items()}
+        assert {x[0]: float(x[header.index(column)]) for x in rows} == pytest.approx(used, 1e-3)
+
+
 def test_describe_gives_reasons_and_the_models_duties():
     shapes = {"embedding": (50, 16), "query/kernel": (16, 2, 8)}
     params = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()}
     table, warning, duties = mup.describe(params).split("\n\n")
-    assert [" ".join(line.split()) for line in table.splitlines()[1:]] == [
-        "embedding (50, 16) embedding 0 1 - 1->16 4 named as an embedding",
-        "query/kernel (16, 2, 8) hidden 0 1,2 - 16->16 1 named as a query, key or value: (D, H, K)",
+    assert [" ".join(line.split()).split(";")[0] for line in table.splitlines()[1:]] == [
+        "embedding (50, 16) embedding 0 1 - 1->16 4 6 named as an embedding",
+        "query/kernel (16, 2, 8) hidden 0 1,2 - 16->16 1 1 named as a query, key or value: (D, H, K)",
     ]
     assert "seems to have no head" in warning
     assert all(word in duties for word in ("1 / head size", "tied", "sqrt(width)", "1 / layers"))
