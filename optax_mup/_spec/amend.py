@@ -149,12 +149,8 @@ def _spec(path: str, read: Reading, rule: Rule, step_scaling: StepScaling) -> Pa
     shape, hidden = new.shape, new.role == "hidden"
 
     split_out, interleave = rule.split_out, 1
-    if hidden and read.out_sizes and not rule.splits:
-        if new.out_axes == read.out_axes:
-            split_out, interleave = read.out_sizes, read.interleave
-        elif not read.traced:
-            # A name gives only the number of pieces, which holds along any axis.
-            split_out = len(read.out_sizes)
+    if hidden and read.out_sizes and new.out_axes == read.out_axes and not rule.splits:
+        split_out, interleave = read.out_sizes, read.interleave
     in_sizes = _cut(path, "split_in", rule.split_in, sizes(shape, new.in_axes))
     out_sizes = _cut(path, "split_out", split_out, sizes(shape, new.out_axes))
     if (len(in_sizes) > 1) + (len(out_sizes) > 1) > hidden:

@@ -88,8 +88,11 @@ class Rule:
     @property
     def settles(self) -> bool:
         """Whether it says what a parameter is, or freezes it, so that nothing is left to guess."""
-        has_axes = self.in_axes is not None or self.out_axes is not None
-        return bool(self.frozen or self.role or has_axes)
+        return bool(self.frozen or self.role or self.has_axes)
+
+    @property
+    def has_axes(self) -> bool:
+        return self.in_axes is not None or self.out_axes is not None
 
     @property
     def splits(self) -> bool:

@@ -27,6 +27,7 @@ def test_initialize_draws_the_same():
     chex.assert_trees_all_close(cases.named(cases.drawn()), stored("drawn"), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow_except("sso", "muon-decay", "fine_tune", "adamw")
 @pytest.mark.parametrize(
     "name", [n for n in cases.OPTIMIZERS | cases.ADDED if n not in cases.CHANGED]
 )

@@ -27,6 +27,7 @@ def cosine(a, b):
     return np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
 
 
+@pytest.mark.slow_except("recipe")
 @pytest.mark.parametrize("name", cases.PICKLED)
 def test_a_pickled_state_opens_and_training_goes_on_as_it_would_have(name):
     (params, saved, expected), tx = released(name), cases.PICKLED[name]()
@@ -65,6 +66,7 @@ def test_whiteners_keep_their_diagonal_blocks():
         np.testing.assert_allclose(found, expected, atol=5e-4, err_msg=what)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recipe", "wrapped"])
 def test_a_restore_with_no_target_gives_the_same(name, tmp_path):
     (params, saved, _), tx = released(name), cases.PICKLED[name]()
@@ -77,6 +79,7 @@ def test_a_restore_with_no_target_gives_the_same(name, tmp_path):
         chex.assert_trees_all_equal(*(mup.upgrade_state(x, tx, params) for x in (plain, saved)))
 
 
+@pytest.mark.slow_except("whitened")
 @pytest.mark.parametrize("name", cases.CHANGED)
 def test_the_states_of_bef351c_open(name):
     with np.load(cases.BEF351C / "states.npz") as arrays:
@@ -92,6 +95,7 @@ def test_the_states_of_bef351c_open(name):
         assert cosine(moved[path] - x, expected[path] - x) > 0.95, path
 
 
+@pytest.mark.slow_except("AxisType.Explicit")
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_state_stays_sharded(kind):
     (params, saved, _), tx = released("recipe"), cases._recipe()
@@ -114,6 +118,7 @@ def test_a_sharded_state_stays_sharded(kind):
     chex.assert_trees_all_equal(*jax.device_get((state[2], whole[2])))
 
 
+@pytest.mark.slow
 def test_an_ensemble_under_vmap_and_jit_opens_as_each_member_would():
     (params, saved, _), one = released("recipe"), cases._recipe()
     tx = optax.GradientTransformation(jax.jit(jax.vmap(one.init)), jax.vmap(one.update))
@@ -123,6 +128,7 @@ def test_an_ensemble_under_vmap_and_jit_opens_as_each_member_would():
     chex.assert_trees_all_close(second, mup.upgrade_state(saved, one, params), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_nnx_optimizer_takes_the_upgraded_state():
     class Model(nnx.Module):
         def __init__(self, arrays):
@@ -154,6 +160,7 @@ def test_a_state_of_another_optimizer_or_model_is_refused_by_name():
             mup.upgrade_state(*given)
 
 
+@pytest.mark.slow
 def test_a_state_that_inject_hyperparams_gave_the_default_radius_opens():
     """The release's default was the number, so this is the state that it wrote."""
     params, make = cases.drawn(), optax.inject_hyperparams(mup.sso)

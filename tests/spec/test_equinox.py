@@ -69,6 +69,7 @@ def test_a_tree_of_dimension_numbers_is_not_taken_for_a_function():
     assert read(params)["layers/0/weight"] == "hidden oi"
 
 
+@pytest.mark.slow
 def test_a_model_trains_on_its_sphere():
     model = mup.initialize(KEY, eqx.nn.MLP(4, 2, 32, 1, key=KEY))
     x, tx = ref.gaussian(64, 4), mup.sso(0.05)

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import optax_mup as mup
@@ -43,6 +44,11 @@ def test_an_integer_leaf_gets_the_rule_that_freezes_it_alone():
     text = str(error.value)
     found = mup.resolve(params, layout=eval(text[text.index("{") : text.rindex("}") + 1]))
     assert {path for path, spec in found.items() if spec.frozen} == {"index"}
+
+
+def test_a_bias_whose_kernel_is_masked_is_read():
+    params = {"up": tree({"bias": (8,)}) | {"kernel": optax.MaskedNode()}}
+    assert mup.resolve(params)["up/bias"].role == "bias"
 
 
 def test_a_leaf_that_is_left_to_another_optimizer_need_not_be_readable():

@@ -56,6 +56,11 @@ def test_later_rules_override_only_the_fields_that_they_set():
     assert read(blank(a=(4, 6), z=(4, 6)), layout) == {"a": "hidden oi", "z": "head oi"}
 
 
+def test_axes_that_are_given_by_role_are_known_when_a_name_cuts_the_matrix():
+    layout = {"role:hidden": mup.Rule(in_axes=1, out_axes=0)}
+    assert read({"qkv": blank(weight=(24, 8))}, layout) == {"qkv/weight": "hidden oi/3"}
+
+
 RULES = {
     "scaled": mup.Rule(scale=3.0),
     "wide": mup.Rule(radius=4.0),
@@ -67,6 +72,7 @@ RADII = {"plain": 2, "scaled": 6, "wide": 4, "fast": 2}
 STEPS = {"plain": 1, "scaled": 3, "wide": 1, "fast": 5, "free": 1}
 
 
+@pytest.mark.slow_except("sso")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -127,6 +133,7 @@ def test_optaxs_muon_is_reproduced_from_its_own_arguments(as_function, scaling):
     assert ref.distance(found, ref.f64(expected)) < 1e-4
 
 
+@pytest.mark.slow_except("split1-sizes1")
 @pytest.mark.parametrize(("split", "sizes"), [(2, [20, 20]), ((16, 16, 4, 4), [16, 16, 4, 4])])
 def test_each_piece_of_a_fused_weight_has_its_own_step_radius_and_state(split, sizes):
     layout = {"*": mup.Rule(in_axes=1, out_axes=2, split_out=split)}

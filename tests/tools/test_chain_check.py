@@ -76,17 +76,20 @@ BAD = {
 }
 
 
+@pytest.mark.slow_except("all four", "MultiSteps")
 @pytest.mark.parametrize("name", GOOD)
 def test_a_right_chain_passes(name):
     assert mup.check_chain(optax.chain(*GOOD[name]), PARAMS).endswith("The learning rates match.")
 
 
+@pytest.mark.slow_except("line search", "lamb")
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_valid_chain_passes_whatever_its_steps_size(name):
     said = mup.check_chain(optax.chain(*OTHERS[name]), PARAMS)
     assert said.startswith("The chain descends. Last come spectral_")
 
 
+@pytest.mark.slow_except("tx3")
 @pytest.mark.parametrize("tx", [mup.muon(0.05), mup.sso(0.05), mup.recipe(100), optax.adam(0.01)])
 def test_a_decay_before_the_optimizer_hides_neither_sign(tx):
     params = {"w": ref.gaussian(6, 10) / 4, "bias": ref.gaussian(10) / 4}
@@ -107,6 +110,16 @@ def test_other_arguments_come_from_the_caller():
     assert "descends" in mup.check_chain(tx, PARAMS, extra_args={"boost": 2.0})
 
 
+@pytest.mark.slow_except(
+    "no flip",
+    "clip first",
+    "outside MultiSteps",
+    "decay's rate",
+    "later in the schedule",
+    "plateau last",
+    "masked",
+    "NaN",
+)
 @pytest.mark.parametrize("name", BAD)
 def test_a_mistake_is_named(name):
     message, parts = BAD[name]

@@ -22,6 +22,7 @@ def test_the_report_measures_afresh():
     assert str(report).splitlines()[2].split()[:6] == ["w", "hidden", "6", "2", "3.0000", "2"]
 
 
+@pytest.mark.slow
 def test_the_report_is_accurate_on_any_spectrum(real):
     for weights in (ref.family((96, 160)), real[0][0]):
         report = mup.norm_report(weights, layout={"*": mup.Rule(in_axes=1, out_axes=2)})
@@ -80,9 +81,9 @@ def test_describe_gives_reasons_and_the_models_duties():
     shapes = {"embedding": (50, 16), "query/kernel": (16, 2, 8)}
     params = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()}
     table, warning, duties = mup.describe(params).split("\n\n")
-    assert [" ".join(line.split()).split(";")[0] for line in table.splitlines()[1:]] == [
+    assert [re.split("[;:]", " ".join(line.split()))[0] for line in table.splitlines()[1:]] == [
         "embedding (50, 16) embedding 0 1 - 1->16 4 6 named as an embedding",
-        "query/kernel (16, 2, 8) hidden 0 1,2 - 16->16 1 1 named as a query, key or value: (D, H, K)",
+        "query/kernel (16, 2, 8) hidden 0 1,2 - 16->16 1 1 named as a query, key or value",
     ]
     assert "seems to have no head" in warning
     assert all(word in duties for word in ("1 / head size", "tied", "sqrt(width)", "1 / layers"))

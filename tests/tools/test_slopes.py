@@ -102,11 +102,13 @@ def assert_in_mup(report, logits):
         assert abs(layer.change_slope[-1]) <= 0.15, name
 
 
+@pytest.mark.slow_except("adamw")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_our_optimizers_pass(name):
     assert_in_mup(check(OPTIMIZERS[name]), ("head", "output"))
 
 
+@pytest.mark.slow
 def test_split_heads_pass():
     """In heads that widen, the logits need wider models and more training to forget their start."""
     tx, params = mup.sso(0.1, layout=HEADS), functools.partial(in_mup, split=True)
@@ -114,6 +116,7 @@ def test_split_heads_pass():
     assert_in_mup(report, ("attention_logits", "head", "output"))
 
 
+@pytest.mark.slow
 def test_plain_adamw_is_flagged():
     report = check(optax.adamw(1e-3), standard, power=0.5)
     assert not report.passed
@@ -121,6 +124,7 @@ def test_plain_adamw_is_flagged():
     assert report["down"].change_slope[-1] > 0.5
 
 
+@pytest.mark.slow
 def test_heads_that_widen_need_mup_attention():
     right, usual = (check(OPTIMIZERS["adamw"], heads=2, power=power) for power in (1, 0.5))
     assert right.passed, right

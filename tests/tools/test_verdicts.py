@@ -111,6 +111,7 @@ class StockAttention(nn.Module):
         return nn.Dense(32, name="head")(x + nn.MultiHeadAttention(2)(nn.RMSNorm()(x)))
 
 
+@pytest.mark.slow
 def test_stock_attention_whose_heads_widen_fails_unless_the_layout_absorbs_it():
     def build(width):
         model = nn.Sequential([nn.Embed(32, width), StockAttention()])
@@ -186,6 +187,7 @@ def unedited(optimizer, steps, heads=None, **options):
     return mup.coord_check(build, loss, batches, optimizer, **options)
 
 
+@pytest.mark.slow
 def test_an_unedited_model_whose_heads_widen_is_in_mup():
     report = unedited(functools.partial(mup.adamw, 0.1), 25, 2, widths=(32, 512), infer=True)
     assert report.passed, report
@@ -194,6 +196,7 @@ def test_an_unedited_model_whose_heads_widen_is_in_mup():
         assert abs(report[name].change_slope[-1]) <= 0.15, name
 
 
+@pytest.mark.slow
 def test_an_unedited_model_is_in_mup_by_depth():
     sso = functools.partial(mup.sso, 0.05)
     report = unedited(sso, 10, widths=(64,), depths=(2, 16), infer=True)

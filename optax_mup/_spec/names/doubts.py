@@ -39,7 +39,7 @@ def _weak(shapes: Shapes, readings: Mapping[str, Reading]) -> Iterator[tuple[str
     for reading in readings.values():
         stacked[bool(reading.in_axes)].update(sizes(reading.shape, reading.stack_axes))
     # The names of kernels of which at least one is (out, in), as its bias shows.
-    turned = {words.own_name(path) for path in shapes.bias_of if shapes.bias_side(path) == 0}
+    turned = {words.own_name(path) for path in readings if shapes.bias_side(path) == 0}
     for path, reading in readings.items():
         name, kind, shape = words.own_name(path), shapes.kinds[path], shapes.own_shape(path)
         stack = set(sizes(reading.shape, reading.stack_axes)) - (stacked[True] & stacked[False])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optax_mup._spec.amend import with_role_and_axes
+from optax_mup._spec.amend import rules_by_path, with_role_and_axes
 from optax_mup._spec.names import axes, words
 from optax_mup._spec.names.doubts import mark_guesses
 from optax_mup._spec.names.heads import read_heads
@@ -12,7 +12,7 @@ from optax_mup._spec.names.shapes import Shapes
 from optax_mup._spec.names.stacks import with_own_axes
 from optax_mup._spec.patterns import Patterns, match
 from optax_mup._spec.reading import Reading, Shape, Table
-from optax_mup._spec.rules import NO_RULE
+from optax_mup._spec.rules import NO_RULE, Rule, merge
 from optax_mup._trees import Flat, nnx_of
 
 
@@ -36,21 +36,31 @@ def outline(flat: Flat, model: Any = None) -> Outline:
 def read_names(model: Outline, patterns: Patterns, other: Mapping[str, Shape]) -> Table:
     """`other` holds the shapes at another width, if there are any. Traced readings stay as given.
 
-    A leaf is read from its neighbours too, so the roles and axes that rules give to paths count as
-    evidence here. That is how a rule for a kernel settles its bias.
+    A leaf is read from its neighbours too, so the roles and axes that rules give count as evidence
+    here. That is how a rule for a kernel settles its bias.
     """
-    known, own = dict(model.known), dict(model.shapes)
+    own = dict(model.shapes)
     _check_other_width(own, other)
     shapes = with_own_axes(Shapes(own, dict.fromkeys(model.masked), other))
-    rules = match(patterns, [*own, *model.masked], {})
+    by_path = match(patterns, [*own, *model.masked], {})
+    table = _read(shapes, dict(model.known), by_path)
+    # A pattern such as "role:hidden" can give axes too, once a first reading has found the roles.
+    with_axes = by_path | {
+        path: merge(by_path.get(path, NO_RULE), Rule(in_axes=x.in_axes, out_axes=x.out_axes))
+        for path, x in rules_by_path(table, patterns).items()
+        if x.has_axes
+    }
+    return table if with_axes == by_path else _read(shapes, dict(model.known), with_axes)
 
+
+def _read(shapes: Shapes, known: Mapping[str, Reading], rules: Mapping[str, Rule]) -> Table:
     def ruled(path: str, reading: Reading) -> Reading:
         return with_role_and_axes(path, reading, rules.get(path, NO_RULE))
 
-    biases = {path for path in own if shapes.kinds[path] == "bias" and path not in known}
+    biases = {path for path in shapes.of if shapes.kinds[path] == "bias" and path not in known}
     readings = {
         path: ruled(path, known.get(path) or axes.read_leaf(shapes, path))
-        for path in sorted(own.keys() - biases)
+        for path in sorted(shapes.of.keys() - biases)
     }
     readings |= read_heads(shapes, {p: x for p, x in readings.items() if not x.doubt}, rules)
     for path in biases:
@@ -65,7 +75,7 @@ def read_names(model: Outline, patterns: Patterns, other: Mapping[str, Shape]) -
             readings[path] = reading._replace(out_sizes=())
     readings |= mark_guesses(shapes, readings, rules, known)
     readings |= {path: reading for path, reading in known.items() if reading.traced}
-    return {**{path: readings[path] for path in own}, **dict.fromkeys(model.masked)}
+    return {**{path: readings[path] for path in shapes.of}, **dict.fromkeys(shapes.masked)}
 
 
 def _check_other_width(own: Mapping[str, Shape], other: Mapping[str, Shape]) -> None:

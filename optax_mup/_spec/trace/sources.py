@@ -30,7 +30,7 @@ _PROPORTIONAL |= {"expm1", "all_to_all", "ragged_all_to_all", "reduce_scatter", 
 
 
 def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
-    """The sources of all parts, times `factor`. One that comes twice keeps its larger multiplier."""
+    """The sources of all parts, times `factor`. A repeated one keeps its larger multiplier."""
     found: Sources = {}
     for use, source in (item for part in parts for item in part.items()):
         if use not in found or found[use].multiplier < source.multiplier * factor:

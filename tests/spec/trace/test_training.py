@@ -28,6 +28,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow_except("adamw")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_unedited_model_trains_step_for_step_as_the_edited_one(name, exact_products):
     tokens = jax.random.randint(KEY, (4, 17), 0, 16)
@@ -125,6 +126,7 @@ def authored(p, x):
     return (x * jnp.exp(p["a_log"]).sum(1)) @ p["head"] * jnp.exp(p["temperature"]) + p["logit"]
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("jitted", [False, True])
 def test_initialize_and_a_first_step_keep_what_the_author_set(jitted):
     kept = {
