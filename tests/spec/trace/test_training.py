@@ -184,9 +184,10 @@ def test_pieces_and_scaled_gains_keep_their_shardings():
     chex.assert_trees_all_close(found, expected, atol=1e-4)
 
 
-def test_a_saved_layout_opens():
-    layout = mup.Layout.from_json(text := FORMAT_2.read_text(encoding="utf-8"))
-    shapes = json.loads(text)["model"]["shapes"]
+@pytest.mark.parametrize("file", [FORMAT_2, FORMAT_2.with_stem("layout-format-3")], ids=["2", "3"])
+def test_a_saved_layout_opens(file):
+    layout = mup.Layout.from_json(file.read_bytes())
+    shapes = json.loads(FORMAT_2.read_bytes())["model"]["shapes"]
     params = dict(zip(shapes, shaped(*map(tuple, shapes.values())), strict=True))
     found = mup.resolve(params, layout=layout)
     assert (found["qkv"].out_sizes, found["qkv"].interleave) == ((24, 24, 24), 3)
