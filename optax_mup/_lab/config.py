@@ -83,7 +83,7 @@ class Config(pydantic.BaseModel):
         default=None,
         ge=2,
         le=MAX_VOCABULARY,
-        description="its size; without it, the largest token plus 1, or 256 for text",
+        description="number of tokens; without it, the largest token plus 1, or 256 for text",
     )
     out: str | None = Field(
         default=None,

@@ -69,6 +69,7 @@ def _parser() -> _Parser:
         own = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, **options
         )
+        own.usage = "%(prog)s [PATH ...] [--key value ...]"
         own.add_argument(
             "files", nargs="*", action="extend", default=[], metavar="PATH", help=command.takes
         )
