@@ -95,10 +95,10 @@ def averages(
     _checks.fraction("adam_b1", adam_b1)
     _checks.fraction("adam_b2", adam_b2)
 
-    def trace(count: Any, sound: Any) -> optax.GradientTransformation:
+    def trace(count: Any, finite: Any) -> optax.GradientTransformation:
         decay = at(momentum, count)
-        # A step that is skipped has a gradient of zeros, so with no decay it changes nothing.
-        decay = decay if sound is True else jnp.where(sound, decay, 1.0)
+        # A step that is skipped has a gradient of zeros, so a factor of 1 leaves the momentum.
+        decay = decay if finite is True else jnp.where(finite, decay, 1.0)
         return optax.trace(decay, nesterov, mu_dtype)
 
     return average(

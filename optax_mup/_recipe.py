@@ -45,7 +45,8 @@ _ADAM_B1, _ADAM_B2 = 0.7, 0.95
 
 
 def _in_own_units(spec: ParamSpec) -> ParamSpec:
-    """With the units of the column "recipe" of `describe`. A rule's radius keeps its bound."""
+    """With the units of the column "recipe" of `describe`."""
+    # A radius from a `Rule` is in the plain units, so it is divided to leave that bound as it is.
     radius = spec.radius / spec.recipe_factor if isinstance(spec.radius, float) else spec.radius
     return dataclasses.replace(spec, scale=spec.scale * spec.recipe_factor, radius=radius)
 
@@ -126,6 +127,7 @@ def recipe(
     rules = chain(
         averages(momentum, True, _ADAM_B1, _ADAM_B2, mu_dtype, not_hidden),
         whiten(ns_steps, ns_dtype),
+        # `whiten` has sized the matrices' steps. This sizes those of Adam.
         scale_to_units(None, None, none, adam=not_hidden),
         *descend(rate, weight_decay, None, _decayed, alone=False),
         ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype)),

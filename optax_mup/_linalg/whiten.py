@@ -93,7 +93,7 @@ def _refreshed(route: Route, whitener: Array, z: Array) -> Array:
 def whitened_sign(
     route: Route, momentum: Array, whitener: Array, refresh: Array, steps: int
 ) -> tuple[Array, Array]:
-    """The step, stored, and the next `Q`, which is a new one only if `refresh` is true."""
+    """The step, in the route's storage type, and the next `Q`, which is new only on a `refresh`."""
     m, side = computed_once(route.narrow(momentum)), block_side(*whitener.shape)
     # `gain` takes `M` to the norm `_LENGTH`. It is applied to `Q`, which saves a pass over `M`.
     gain = _LENGTH * lax.rsqrt(jnp.maximum(jnp.sum(widen(m) ** 2), 1e-4))

@@ -44,14 +44,16 @@ def _outline(key: str, data: Any) -> Outline:
     masked = as_list(f"{key}.masked", data.get("masked", []), "paths", lambda x: isinstance(x, str))
     for path, own in as_object(f"{key}.typed", data.get("typed", {}), tuple(shapes)).items():
         own = dict(as_object(at := f"{key}.typed.{path}", own))
-        count = own.pop("pieces", 1)
-        reading = as_reading(at, own | {"shape": shapes[path]})
+        (count,) = as_list(
+            f"{at}.pieces", [own.pop("pieces", 1)], "counts", lambda n: type(n) is int
+        )
+        reading = as_reading(at, own | {"shape": shapes.get(path, ())})
         pieces = [reading.fan_out // count] * count if count > 1 else []
         known[path] = as_reading(at, reading._asdict() | {"out_sizes": pieces})
     for path, own in as_object(f"{key}.traced", data.get("traced", {}), tuple(shapes)).items():
         own = as_object(at := f"{key}.traced.{path}", own, _TRACED)
         factors = [_factor(*x) for x in as_object(f"{at}.factors", own.get("factors", {})).items()]
-        new = {"shape": shapes[path], "factors": factors, "traced": True}
+        new = {"shape": shapes.get(path, ()), "factors": factors, "traced": True}
         known[path] = as_reading(at, own | new)
     return Outline(tuple(shapes.items()), masked, tuple(known.items()))
 
@@ -65,12 +67,17 @@ def _parts(rules: Any, models: dict[str, Any], step_scaling: Any) -> Parts:
 
 
 def is_old(data: dict[str, Any]) -> bool:
-    """A file that a person typed may have no `format`."""
-    return data.get("format", layout_json.FORMAT if "table" in data else 1) < layout_json.FORMAT
+    """It goes by the keys, since a file that a person typed may have no `format`."""
+    other = data.get("other_width")
+    return "model" in data or (isinstance(other, dict) and isinstance(other.get("shapes"), dict))
 
 
 def from_json(data: dict[str, Any]) -> Parts:
     models = {key: data[key] for key in ("model", "other_width") if key in data}
+    if "table" in data:
+        raise ValueError(
+            "The layout has both `table` and the `model` that it replaced. Remove one."
+        )
     rules, _, _, scaling = layout_json.read({k: x for k, x in data.items() if k not in models})
     return _parts(rules, models, scaling)
 

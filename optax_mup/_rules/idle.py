@@ -27,7 +27,8 @@ def has_gradient(spec: ParamSpec, model: Model, of_norms: bool = False) -> Any:
     cut = tuple(axis for axis in sides if index.shape[axis] > 1)
     whole = tuple(axis for axis in sides if axis not in cut)
     gradient = model.gradients[spec.path]
-    # `!= 0` would make constant zeros (see `zeros_if`). Accelerators flush less than this to 0.
+    # Not `!= 0`, for which XLA on a GPU would keep a whole array of zeros in memory, as `zeros_if`
+    # explains. The result is the same, since accelerators flush smaller numbers than this to 0.
     least = jnp.finfo(working_dtype(gradient.dtype)).tiny
     found = jnp.any(jnp.abs(gradient) >= least, whole, keepdims=True)
     if cut:

@@ -55,7 +55,8 @@ class _Rounds(NamedTuple):
 
 def _fingerprint(model: Model, path: str, x: Array) -> Array:
     """The hash of `x`, or one for each of its parameters if it is a stack."""
-    return arrival.fingerprint(x, tuple(range(path in model.stacks, x.ndim)))
+    first_axis = 1 if path in model.stacks else 0
+    return arrival.fingerprint(x, tuple(range(first_axis, x.ndim)))
 
 
 def _has_changed(model: Model, path: str, row: Fields) -> Array:

@@ -1,7 +1,7 @@
 """Lets the recipe treat many small, alike parameters as one scanned parameter.
 
 Each would otherwise cost some twenty kernels, which take longer to compile and to launch than to
-run. They are stacked within each update and stored apart, so no checkpoint depends on the limits.
+run. They are stacked only within an update, so no checkpoint depends on which of them are.
 """
 
 import dataclasses

@@ -41,7 +41,8 @@ from optax_mup._trees import Arrays, flatten
 
 _NS_STEPS = 3
 _REFRESH_PERIOD = 4
-# A halved axis stays a multiple of this, so that any mesh that shards the parameter still fits.
+# A wide matrix's whitener needs fewer columns than it has, so `_shape` halves them to save memory.
+# They stay a multiple of this, so that any mesh that shards the parameter still fits.
 _LEAST_HALF = 512
 # Past these limits a convolution's whole whitener would dwarf it, or take more than half a GiB.
 _LONGEST_ASPECT, _MOST_INPUTS = 12, 2**14

@@ -82,7 +82,7 @@ def with_role_and_axes(path: str, reading: Reading, rule: Rule) -> Reading:
 
 
 def _settled(reading: Reading, rule: Rule, frozen: bool) -> Reading:
-    """Without a doubt that no longer matters."""
+    """Drops a doubt that the rule settles, or that is moot because the leaf is not trained."""
     if frozen or not math.prod(reading.shape):
         if reading.doubt in ("unknown_axes", "unknown_role"):
             every = tuple(range(len(reading.shape)))
@@ -153,7 +153,8 @@ def _spec(path: str, read: Reading, rule: Rule, step_scaling: StepScaling) -> Pa
         split_out, interleave = read.out_sizes, read.interleave
     in_sizes = _cut(path, "split_in", rule.split_in, sizes(shape, new.in_axes))
     out_sizes = _cut(path, "split_out", split_out, sizes(shape, new.out_axes))
-    if (len(in_sizes) > 1) + (len(out_sizes) > 1) > hidden:
+    cut_in, cut_out = len(in_sizes) > 1, len(out_sizes) > 1
+    if (cut_in and cut_out) or ((cut_in or cut_out) and not hidden):
         raise ValueError(
             f"{path!r} (role {new.role!r}) cannot be split so: only a hidden matrix can, and only "
             "on one side. Narrow the pattern, or drop the split."
@@ -161,7 +162,8 @@ def _spec(path: str, read: Reading, rule: Rule, step_scaling: StepScaling) -> Pa
 
     factors = () if rule.scale else _factors(read, out_sizes, interleave)
     by_piece = [math.prod(x.values[i] for x in factors) for i in range(len(out_sizes))]
-    # Most pieces of a fused weight have no factor of their own. `scale` is that of those.
+    # `scale` takes the factor that most pieces share. A tie goes to the last, since the piece with
+    # a factor of its own is the query, which comes first.
     usual = statistics.mode(reversed(by_piece))
     new = new._replace(factors=factors, preset=read.preset and rule.role is None)
     whole, by_layer = _layer_multipliers(path, rule, sizes(shape, new.stack_axes))

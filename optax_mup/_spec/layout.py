@@ -40,6 +40,17 @@ class Layout:
       True
     """
 
+    rules: Any
+    step_scaling: StepScaling
+    # `rules` in the form that is matched. None for a function, which has yet to see the parameters.
+    patterns: Patterns | None
+    # Without a model there is no table yet. `specs_of` then fills one for the parameters at hand,
+    # with the help of their shapes at the other width.
+    table: Table | None
+    other_shapes: dict[str, Shape]
+    # The table as the rules amend it.
+    specs: dict[str, ParamSpec] | None
+
     def __init__(
         self,
         rules: Any = None,
@@ -61,16 +72,17 @@ class Layout:
         self, rules: Any, table: Table | None, other: dict[str, Shape], step_scaling: StepScaling
     ) -> None:
         _checks.choice("step_scaling", step_scaling, get_args(StepScaling))
-        self.rules = rules
-        self.step_scaling: StepScaling = step_scaling
-        # None for rules that are a function, which has yet to be given the parameters.
-        self.patterns: Patterns | None = None if is_function(rules) else read_patterns(rules)
-        # Without a model there is no table yet. `specs_of` fills one for the parameters at hand,
-        # with the help of their shapes at the other width.
-        self.table, self.other_shapes = table, other
-        self.specs: dict[str, ParamSpec] | None = None
-        if table is not None:
-            self.specs = amend(table, read_patterns(rules), step_scaling)
+        vars(self).update(
+            rules=rules,
+            step_scaling=step_scaling,
+            patterns=None if is_function(rules) else read_patterns(rules),
+            table=table,
+            other_shapes=other,
+            specs=None if table is None else amend(table, read_patterns(rules), step_scaling),
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A layout cannot be changed. Make a new one with another `{name}`.")
 
     def _key(self) -> tuple[Any, ...]:
         table = None if self.table is None else frozenset(self.table.items())
@@ -84,7 +96,8 @@ class Layout:
         return hash(self._key())
 
     def __repr__(self) -> str:
-        return f"Layout(rules={self.rules!r}, step_scaling={self.step_scaling!r})"
+        table = "" if self.table is None else f", a table of {len(self.table)} parameters"
+        return f"Layout(rules={self.rules!r}, step_scaling={self.step_scaling!r}{table})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the JSON where it can, so that there is one stored format to maintain."""

@@ -65,7 +65,7 @@ def parse(text: str | bytes) -> dict[str, Any]:
     if data.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise ValueError(
             f"The layout's `format` is {data['format']!r}, but this optax-mup reads 1 to {FORMAT}. "
-            "Upgrade optax-mup, or correct the number."
+            "Upgrade optax-mup."
         )
     return data
 
@@ -127,7 +127,12 @@ def as_reading(key: str, data: Any) -> Reading:
 
     shape = several("shape", "sizes", _is_size)
     ins = several("in_axes", "its axes", lambda a: _is_size(a) and a < len(shape))
-    outs = several("out_axes", "its other axes", lambda a: _is_size(a) and a < len(shape))
+    outs = several("out_axes", "its axes", lambda a: _is_size(a) and a < len(shape))
+    one(
+        "out_axes", "axes that are not in `in_axes`", lambda x: len({*ins, *x}) == len(ins) + len(x)
+    )
+    matrix = data.get("role") in ("hidden", "head") and len(shape) > 1 and not data["traced"]
+    one("in_axes", "at least one axis", lambda x: bool(x) or not matrix)
     pieces, features = several("out_sizes", "sizes", lambda n: _is_size(n) and n), fan(shape, outs)
     one("out_sizes", f"sizes that add up to {features}", lambda x: not x or sum(x) == features)
     factors = several("factors", "objects", lambda x: isinstance(x, dict))

@@ -79,7 +79,9 @@ def doubt_warning(specs: Sequence[ParamSpec]) -> str:
     """Empty if there is nothing to warn of."""
     if not (guessed := [spec for spec in specs if spec.reading.doubt]):
         return ""
-    example = _source({guessed[0].path: _confirming(guessed[0])}, {guessed[0].path: guessed[0]})
+    example = _source(
+        {guessed[0].path: _confirming(guessed[0])}, {spec.path: spec for spec in specs}
+    )
     return "\n".join(
         [
             "Some parameters were read by name, and may be treated wrongly:",

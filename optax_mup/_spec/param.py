@@ -106,7 +106,8 @@ class ParamSpec:
     offset: float = 0.0
     scale: float = 1.0
     piece_scales: tuple[float, ...] = ()
-    # Leaves with equal specs share a batch, so fields that no step reads are not compared.
+    # Leaves with equal specs share a batch. The recipe folds this into `scale` before that, and
+    # other optimizers ignore it, so it is not compared.
     recipe_factor: float = field(default=1.0, compare=False)
     radius: float | Literal["initial"] | None = None
     lr_multiplier: float = 1.0

@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     role: Role
     in_axes: Axes
     out_axes: Axes
-    # For people. No code looks at it.
+    # Only ever shown to people.
     reason: str
     # Empty if the matrix is whole.
     out_sizes: tuple[int, ...] = ()

@@ -37,7 +37,8 @@ class Rule:
       split_in: cuts the flattened in axes of a hidden matrix, as `split_out` does the out axes.
       split_out: cuts the flattened out axes into separate parameters: a number of equal pieces,
         their sizes, or "heads" for pieces as long as the last out axis.
-      scale: multiplies the step and the radius alike. It replaces a head's default of 8.
+      scale: multiplies the step and the radius alike. It replaces a head's default of 8, and any
+        factors that `infer_layout` found.
       radius: replaces the optimizer's radius. Under decay it is 1 / weight decay.
       lr_multiplier: multiplies the learning rate and leaves the radius alone.
       layer_multiplier: a second factor on the learning rate, which leaves that of a role in force.
@@ -64,10 +65,13 @@ class Rule:
     def __post_init__(self) -> None:
         # Fields become plain numbers and tuples, so that a rule can be hashed and written as JSON.
         for name, value in given(self).items():
+            # Otherwise "false" in quotes would freeze a parameter.
+            if isinstance(value, bool | np.bool_) != (switch := name in ("frozen", "constrained")):
+                raise TypeError(f"`{name}` must {'' if switch else 'not '}be true or false.")
             if name == "role":
                 _checks.choice(name, value, get_args(Role))
-            elif name in ("frozen", "constrained"):
-                value = bool(value) if name == "frozen" else value is not False
+            elif switch:
+                value = bool(value)
             elif name.startswith("split") and isinstance(value, str):
                 _checks.choice(name, value, ["heads"])
             elif name.startswith("split") or name.endswith("axes"):
@@ -129,11 +133,6 @@ def as_rule(pattern: str, fields: Any) -> Rule:
         raise wrong_layout(pattern, fields)
     _checks.keys(f"The rule for {pattern!r}", fields, list(vars(Rule())))
     try:
-        for name, value in fields.items():
-            # Otherwise "false" in quotes would freeze a parameter.
-            switch = name in ("frozen", "constrained")
-            if value is not None and isinstance(value, bool) != switch:
-                raise TypeError(f"`{name}` must {'' if switch else 'not '}be true or false.")
         return Rule(**fields)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In the rule for {pattern!r}, {error}") from None

@@ -134,6 +134,11 @@ def rule(**given):
     return json.dumps({"rules": {"up/*": given}})
 
 
+def entry(**given):
+    fields = {"shape": [4, 6], "role": "hidden", "in_axes": [0], "out_axes": [1]}
+    return json.dumps({"table": {"w": fields | given}})
+
+
 BAD_FILES = {
     rule(sclae=2): r"rule for 'up/\*' has the unknown key 'sclae'. Did you mean 'scale'",
     rule(scale="2"): r"rule for 'up/\*', `scale` must be a single number",
@@ -153,6 +158,11 @@ BAD_FILES = {
     '{"format": 4, "new": 0}': "`format` is 4.*Upgrade",
     '{"table": {"w": {"shape": [2], "role": "gain", "in_axes": []}}}': "`table.w.out_axes`",
     '{"table": {"w": {"shape": [2], "roles": "gain"}}}': "`table.w` has the unknown key 'roles'",
+    entry(in_axes=[1]): "`table.w.out_axes` must be axes that are not in",
+    entry(in_axes=[0, 0]): "`table.w.out_axes` must be axes that are not in `in",
+    entry(in_axes=[]): "`table.w.in_axes` must be at least one",
+    '{"model": {"shapes": {}, "typed": {"w": {}}}}': "`model.typed.w.in_axes`",
+    SAVED.replace('"pieces": 2', '"pieces": null'): "`model.typed.a.pieces`",
     '{"format": 3, "other_width": {"w": 4}}': "`other_width.w` must be a list of sizes",
     '{"model": {"shapes": {"w": [2, -1]}}}': "`model.shapes.w` must be a list of sizes",
     SAVED.replace('"in_axes": [1]', '"in_axes": [2]'): "`model.typed.a.in_axes`",
@@ -191,6 +201,25 @@ def test_a_layout_with_a_table_reads_no_name_when_it_is_used(monkeypatch):
     _by_names.cache_clear()
     monkeypatch.delattr("optax_mup._spec.names.words.kind")
     assert fields(PARAMS, layout) == expected
+
+
+@pytest.mark.parametrize("given", [{"model": PARAMS}, {"other_width": blank(w=(16, 32))}])
+@pytest.mark.parametrize("number", [{}, {"format": 2}])
+def test_a_missing_or_lower_format_number_loses_nothing(given, number):
+    data = json.loads((layout := mup.Layout(**given)).to_json())
+    del data["format"]
+    assert mup.Layout.from_json(json.dumps(data | number)) == layout
+
+
+def test_a_layout_cannot_be_changed():
+    with pytest.raises(AttributeError, match="Make a new one"):
+        mup.Layout(model=PARAMS).step_scaling = "optax"
+
+
+def test_a_rules_switches_are_booleans():
+    assert mup.Rule(constrained=np.False_) == mup.Rule(constrained=False)
+    with pytest.raises(TypeError, match="`frozen` must be true or false"):
+        mup.Rule(frozen="false")
 
 
 def test_a_function_cannot_be_saved():

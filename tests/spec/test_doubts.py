@@ -133,6 +133,13 @@ def test_a_doubtful_guess_draws_one_warning_that_a_rule_ends(name):
     assert specs(params, layout) == specs(params)
 
 
+def test_the_confirming_rule_spares_a_longer_path_that_it_also_matches():
+    params = tree({"head/w": (8, 3), "w": (8, 50)})
+    (text,) = at_init(params)
+    layout = eval(text[text.rindex(", as {") + 5 : text.rindex("}") + 1])
+    assert specs(params, layout) == specs(params)
+
+
 def test_the_missing_head_shares_the_one_warning():
     (warning,) = at_init(tree(ROBERTA | {"pooler/t": ()}))
     assert "seems to have no head" in warning

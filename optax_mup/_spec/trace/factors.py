@@ -59,7 +59,7 @@ class Factors:
         return tuple(factor for factor in found if set(factor.values) != {1})
 
     def size(self, node: Node) -> float | None:
-        """What the scales and the model's constants make of an activation that is otherwise 1."""
+        """An activation's size, relative to what it would be with no scales and no constants."""
         sizes = [
             source.multiplier * (self._total(use.path, piece) if use else 1)
             for use, source in self._sources.get(node, {}).items()
@@ -144,7 +144,7 @@ class Factors:
                     ways[use] = self.after(use)
         claimed, constants = {node for *_, way in ways.values() for node in way}, {}
         for use, (_, multiplier, way) in ways.items():
-            # The constant of a product of two activations is that product's, as in attention.
+            # A constant on q·k belongs to the factor for attention, so it is not cancelled here.
             if use.node in structure.scores or any(paired(x, uses) for x in way[-1].users):
                 multiplier = 1.0
             # A large constant on a head's output gives the units of the targets.
@@ -200,8 +200,12 @@ class Factors:
                     self._found[use.path, 0][cause] = size
 
     def _scale_attention(self, attention: Attention) -> None:
-        query, key, _, head_size, _, multiplier, _ = attention
-        wanted = math.sqrt(BASE_HEAD_SIZE) / head_size / multiplier
+        """Makes the logits `q·k √32 / head size`, whatever constant the model puts on them.
+
+        The query takes the factor, or else the key. A parameter that feeds both takes its root.
+        """
+        query, key, head_size = attention.query, attention.key, attention.head_size
+        wanted = math.sqrt(BASE_HEAD_SIZE) / head_size / attention.multiplier
         cause: _Cause = ("attention", head_size)
         if self._setters(query) & self._setters(key):
             ratio = (self.size(query) or 1) / (self.size(key) or 1)
