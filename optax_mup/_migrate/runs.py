@@ -24,6 +24,8 @@ UNNAMED_SETTINGS: dict[str, Any] = {
 }
 # Keys whose default has changed. An experiment that does not name one keeps the value of its runs.
 KEPT_BY_EXPERIMENTS = ("sampling",)
+# The rules that were an `optax.chain` of `mup.muon` and up to two constraints.
+_ONCE_CHAINED = ("muon", "reparametrize", "post_clip", "pre_decay")
 _LARGEST_PLAUSIBLE = 1e20
 
 
@@ -46,10 +48,9 @@ def plausible(arrays: Any) -> Any:
 
 def _current_paths(rule: str, saved: Mapping[str, Any]) -> dict[str, str]:
     """Today's path for each path of a saved optimizer state."""
-    if rule != "pre_decay" or not any(path.startswith("0/0/") for path in saved):
+    if rule not in _ONCE_CHAINED or not any(path.startswith("0/0/") for path in saved):
         return {path: path for path in saved}
-    # Earlier runs chained `mup.muon`, the decay and a clip. `mup.muon(constraint="pre_decay")`
-    # holds the last two itself, after four parts of its own.
+    # `mup.muon` holds its constraints itself, after four parts of its own.
     places = {"0/": "", "1/": "4/", "2/": "5/"}
     return {path: places[path[:2]] + path[2:] for path in saved}
 

@@ -140,18 +140,24 @@ def test_a_folder_with_no_checkpoints_settings_or_checksum_opens(capsys):
     assert entry.main(["train", "--resume", "old", "--steps", "41"]) == 1
 
 
-@pytest.mark.parametrize("others", [slow("adam"), "steepest"])
-def test_the_state_of_a_pre_decay_that_was_a_chain_is_restored(others):
-    config = Config(rule="pre_decay", others=others, width=8, head_size=4, layers=1)
+@pytest.mark.parametrize(
+    ("rule", "others"),
+    [("muon", "adam"), ("post_clip", "adam"), ("pre_decay", "adam"), ("pre_decay", "steepest")],
+)
+def test_the_state_of_a_rule_that_was_a_chain_is_restored(rule, others):
+    config = Config(rule=rule, others=others, width=8, head_size=4, layers=1)
     run = learner.Learner(config, 12, make_mesh(config))
     rate, free = optimizer.schedule(config), {"constrained": False}
-    last = [mup.spectral_pre_decay(rate, 0.5)]
-    if others == "adam":
-        only_hidden = {"*": free, "role:hidden": {"constrained": True}}
-        last = [
+    only_hidden = {"*": free, "role:hidden": {"constrained": True}}
+    last = {
+        ("muon", "adam"): [],
+        ("post_clip", "adam"): [mup.spectral_post_clip(2.0)],
+        ("pre_decay", "steepest"): [mup.spectral_pre_decay(rate, 0.5)],
+        ("pre_decay", "adam"): [
             mup.spectral_pre_decay(rate, 0.5, layout=only_hidden),
             mup.spectral_post_clip(2.0, layout={"role:hidden": free}),
-        ]
+        ],
+    }[rule, others]
     chain = optax.chain(mup.muon(rate, others=others), *last)
     shapes = {"params": run.params, "opt_state": jax.eval_shape(chain.init, run.params)}
     numbers = itertools.count()
@@ -162,7 +168,8 @@ def test_the_state_of_a_pre_decay_that_was_a_chain_is_restored(others):
     run.restore(checkpoints.read(Path("old"), 3, run.targets))
     before, after = (jax.tree.leaves(x) for x in (state["opt_state"], run.opt_state))
     np.testing.assert_equal(*jax.device_get((after[: len(before)], before)))
-    assert run.opt_state[5].count == state["opt_state"][-1].count
+    if last:
+        assert run.opt_state[-1].count == state["opt_state"][-1].count
 
 
 # Last, because an upgrade clears JAX's caches, which the tests above share.

@@ -156,13 +156,9 @@ def build(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
         case "weight_decay":
             return mup.muon(rate, weight_decay=1 / radius, **common)
         case "muon" | "reparametrize":
-            # A chain of one, because checkpoints store the state under its place in a chain.
-            return optax.chain(mup.muon(rate, **common))
-        case "pre_decay":
-            return mup.muon(rate, constraint="pre_decay", radius=radius, **shrink, **common)
-        case "post_clip":
-            clip = mup.spectral_post_clip(radius, ns_dtype=ns_dtype, layout=layout, **shrink)
-            return optax.chain(mup.muon(rate, **common), clip)
+            return mup.muon(rate, **common)
+        case "pre_decay" | "post_clip":
+            return mup.muon(rate, constraint=config.rule, radius=radius, **shrink, **common)
         case "renormalize":
             rescale = mup.renormalize(radius, norm=config.norm, ns_dtype=ns_dtype, layout=layout)
             return optax.chain(mup.muon(rate, **common), rescale)
