@@ -3,6 +3,8 @@
 import ast
 import json
 import pickle
+import subprocess
+import sys
 
 import chex
 import jax
@@ -62,6 +64,21 @@ def test_pickled_states_load():
         expected = jax.eval_shape(cases.OPTIMIZERS[name]().init, cases.gradients(0))
         chex.assert_trees_all_equal_shapes_and_dtypes(state, expected)
         assert set(mup.diagnostics(state)) == set(cases.SHAPES)
+
+
+def test_pickles_load_before_the_library_is_imported():
+    code = "import pickle, sys; [pickle.load(open(name, 'rb')) for name in sys.argv[1:]]"
+    files = (cases.FORMAT_1 / "states.pickle", cases.C7B892F / "layouts.pickle")
+    result = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_recipe_still_knows_a_stored_factor_for_depth():
+    down = {"role": "hidden", "in_axes": [0], "out_axes": [1]}
+    down["factors"] = {"a depth of 12 residual branches": [1 / 3]}
+    text = json.dumps({"format": 2, "model": {"shapes": {"w": [4, 4]}, "traced": {"w": down}}})
+    spec = mup.resolve({"w": np.eye(4)}, layout=mup.Layout.from_json(text))["w"]
+    assert (spec.scale, spec.recipe_factor) == (1 / 3, 2)
 
 
 @pytest.mark.parametrize("name", READINGS)

@@ -30,6 +30,11 @@ def test_plain_dicts():
     assert {found[path].split()[0] for path in ("b1", "b2", "t", "v")} == {"bias"}
 
 
+def test_gpt2s_tables_are_known_by_their_names():
+    params = {"wte": blank(weight=(50, 8)), "wpe": blank(weight=(12, 8))}
+    assert set(read(params).values()) == {"embedding io"}
+
+
 def test_another_width_tells_unnamed_tables_heads_and_stacks():
     def model(d):
         return blank(a=(50, d), z=(d, 50), m=(d, 4 * d), s=(3, d, d), q=(d, d // 4, 4))
