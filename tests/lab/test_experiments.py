@@ -127,6 +127,15 @@ def test_an_experiment_goes_on_with_the_sampling_that_it_began_with(command, nam
     assert samplings("new") == ["epochs"] * 3
 
 
+def test_variants_that_began_with_different_samplings_each_keep_their_own(command):
+    top = f"{TINY}width = 16\nlearning_rates = [0.01]\n"
+    Path("c.toml").write_text(f'{top}[variants.a]\n[variants.b]\nsampling = "random"')
+    command("compare c.toml --seeds 0 --out old")
+    Path("c.toml").write_text(f"{top}[variants.a]\n[variants.b]")
+    assert command("compare c.toml --seeds 0 1 --out old").count("(done before)") == 2
+    assert samplings("old") == ["epochs", "epochs", "random", "random"]
+
+
 def test_the_coordinate_check_measures_each_width_once(command, monkeypatch):
     Path("c.toml").write_text(TINY)
     flags = "coord-check c.toml --widths 8 16 --steps 1"

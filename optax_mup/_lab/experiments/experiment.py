@@ -30,20 +30,26 @@ class Result(NamedTuple):
     records: list[Record]
 
 
-def _stored_runs(parent: Path) -> Iterator[dict[str, Any]]:
-    """The settings of each run in a subfolder of `parent`."""
+def _first_run(parent: Path) -> dict[str, Any]:
+    """The settings of the first run in a subfolder of `parent`, or nothing if there is none."""
     with storage.reading(parent):
         paths = [path for path in parent.iterdir() if path.is_dir()] if parent.is_dir() else []
-    return filter(None, map(stored_settings, sorted(paths)))
+    return next(filter(None, map(stored_settings, sorted(paths))), {})
 
 
 def as_begun(variants: Sequence[Variant[Any]], out: Path) -> list[Variant[Any]]:
-    """Gives the variants the defaults of the runs in `out`, so that added runs compare fairly."""
+    """Gives each variant the defaults of its own runs in `out`.
+
+    One that has no runs yet takes those of another variant, so that they compare fairly.
+    """
     for key in runs.KEPT_BY_EXPERIMENTS:
         unset = [variant for variant in variants if key not in variant.config.model_fields_set]
-        parents = (out / x.slug if x.grid.has_variants else out for x in unset)
-        if run := next((run for parent in parents for run in _stored_runs(parent)), None):
-            kept = {x.slug: x._replace(config=x.at(**{key: run[key]})) for x in unset}
+        begun = [_first_run(out / x.slug if x.grid.has_variants else out) for x in unset]
+        if shared := next(filter(None, begun), None):
+            kept = {
+                x.slug: x._replace(config=x.at(**{key: (own or shared)[key]}))
+                for x, own in zip(unset, begun, strict=True)
+            }
             variants = [kept.get(variant.slug, variant) for variant in variants]
     return list(variants)
 
