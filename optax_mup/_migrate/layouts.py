@@ -48,8 +48,8 @@ def _outline(key: str, data: Any) -> Outline:
             f"{at}.pieces", [own.pop("pieces", 1)], "counts", lambda n: type(n) is int
         )
         reading = as_reading(at, own | {"shape": shapes.get(path, ())})
-        pieces = [reading.fan_out // count] * count if count > 1 else []
-        known[path] = as_reading(at, reading._asdict() | {"out_sizes": pieces})
+        # Checked again, since the count may not divide the output.
+        known[path] = as_reading(at, reading.cut(count)._asdict())
     for path, own in as_object(f"{key}.traced", data.get("traced", {}), tuple(shapes)).items():
         own = as_object(at := f"{key}.traced.{path}", own, _TRACED)
         factors = [_factor(*x) for x in as_object(f"{at}.factors", own.get("factors", {})).items()]

@@ -20,6 +20,9 @@ from optax_mup._spec.reading import Axes, Factor, Reading, Role, Shape, Table, s
 from optax_mup._spec.rules import NO_RULE, Rule, Split
 
 _VECTORS = ("gain", "bias")
+# The doubts that leave open what a parameter is, and those that leave open only its pieces.
+_UNREAD = ("unknown_axes", "unknown_role")
+_OPEN_CUT = ("guessed_cut", "unknown_cut")
 
 
 def amend(table: Table, patterns: Patterns, step_scaling: StepScaling) -> dict[str, ParamSpec]:
@@ -36,7 +39,7 @@ def rules_by_path(table: Table, patterns: Patterns) -> dict[str, Rule]:
     by_path, roles = match(patterns, list(table), {}), dict[str, Role]()
     for path, reading in table.items():
         reading = reading and with_role_and_axes(path, reading, by_path.get(path, NO_RULE))
-        if reading and reading.doubt not in ("unknown_axes", "unknown_role"):
+        if reading and reading.doubt not in _UNREAD:
             roles[path] = reading.role
     return match(patterns, list(table), roles)
 
@@ -75,7 +78,7 @@ def with_role_and_axes(path: str, reading: Reading, rule: Rule) -> Reading:
         needs = "`out_axes` alone" if role == "bias" else "distinct `in_axes` and `out_axes`"
         raise ValueError(f"The rule for {path!r} (shape {shape}, role {role!r}) needs {needs}.")
     reading = reading._replace(role=role, in_axes=in_axes, out_axes=out_axes)
-    cut_is_open = reading.doubt in ("guessed_cut", "unknown_cut") and role == "hidden"
+    cut_is_open = reading.doubt in _OPEN_CUT and role == "hidden"
     if cut_is_open or (reading.doubt == "unknown_role" and not rule.role):
         return reading
     return reading._replace(reason="set by a rule", doubt=None)
@@ -84,11 +87,11 @@ def with_role_and_axes(path: str, reading: Reading, rule: Rule) -> Reading:
 def _settled(reading: Reading, rule: Rule, frozen: bool) -> Reading:
     """Drops a doubt that the rule settles, or that is moot because the leaf is not trained."""
     if frozen or not math.prod(reading.shape):
-        if reading.doubt in ("unknown_axes", "unknown_role"):
+        if reading.doubt in _UNREAD:
             every = tuple(range(len(reading.shape)))
             return Reading(reading.shape, "bias", (), every, "not trained")
         return reading._replace(doubt=None)
-    if reading.doubt in ("guessed_cut", "unknown_cut"):
+    if reading.doubt in _OPEN_CUT:
         settled = rule.splits
     else:
         # A vector that is left unbounded, or is given a radius, has been looked at.

@@ -72,13 +72,15 @@ class Layout:
         self, rules: Any, table: Table | None, other: dict[str, Shape], step_scaling: StepScaling
     ) -> None:
         _checks.choice("step_scaling", step_scaling, get_args(StepScaling))
+        patterns = None if is_function(rules) else read_patterns(rules)
+        specs = None if table is None or patterns is None else amend(table, patterns, step_scaling)
         vars(self).update(
             rules=rules,
             step_scaling=step_scaling,
-            patterns=None if is_function(rules) else read_patterns(rules),
+            patterns=patterns,
             table=table,
             other_shapes=other,
-            specs=None if table is None else amend(table, read_patterns(rules), step_scaling),
+            specs=specs,
         )
 
     def __setattr__(self, name: str, value: Any) -> None:

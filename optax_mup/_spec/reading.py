@@ -60,6 +60,10 @@ class Reading(NamedTuple):
     def stack_axes(self) -> Axes:
         return tuple(a for a in range(len(self.shape)) if a not in self.in_axes + self.out_axes)
 
+    def cut(self, parts: int) -> "Reading":
+        """With its output in so many equal pieces."""
+        return self._replace(out_sizes=(self.fan_out // parts,) * parts if parts > 1 else ())
+
 
 # By path. A leaf that `optax.masked` or `optax.partition` has hidden has no reading.
 Table = dict[str, Reading | None]

@@ -100,8 +100,11 @@ def load_model(run: Path, config: Config) -> Any:
     _tell(f"From step {step} of {config.steps}")
     vocabulary = len(named["params"]["embed/embedding"])
     graph, blank = learner.blank_model(config, vocabulary)
-    params, layout = from_paths(blank, named["params"]), optimizer.read_layout(config, vocabulary)
-    return nnx.merge(graph, optimizer.seen(config, layout, params))
+    params = from_paths(blank, named["params"])
+    # No other rule needs the layout here, and tracing a deep model for it takes seconds.
+    if config.rule == "reparametrize":
+        params = optimizer.seen(config, optimizer.read_layout(config, vocabulary), params)
+    return nnx.merge(graph, params)
 
 
 def continued(

@@ -98,5 +98,4 @@ def read_modules(model: Any, shapes: Mapping[str, Shape]) -> Iterator[tuple[str,
             reason = f"{known.name} of a {depthwise}{type(layer).__name__}"
             in_axes, out_axes = sizes(axes, known.in_axes), sizes(axes, known.out_axes)
             reading = Reading(shapes[path], known.role, in_axes, out_axes, reason)
-            pieces = (reading.fan_out // known.pieces,) * known.pieces if known.pieces > 1 else ()
-            yield path, reading._replace(out_sizes=pieces)
+            yield path, reading.cut(known.pieces)

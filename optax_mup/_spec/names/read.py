@@ -97,7 +97,7 @@ def _cut(path: str, reading: Reading, groups: int) -> Reading:
     parts = groups or words.fused_parts(path)
     if parts == 1:
         return reading
-    cut = reading._replace(out_sizes=(reading.fan_out // parts,) * parts)
+    cut = reading.cut(parts)
     if groups:
         return cut._replace(reason=f"{reading.reason}; its type shows {parts} pieces")
     reason = f"{reading.reason}; its name shows {parts} pieces"
