@@ -25,8 +25,6 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("notebooks/*.ipynb")),
 ]
-# The other pages compile an optimizer for a model of their own, which takes too long.
-QUICK = {"README.md", "layouts.md"}
 
 
 def read(page):
@@ -47,13 +45,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=() if page.name in QUICK else pytest.mark.slow)
-        for page in filter(blocks, PAGES)
-    ],
-)
+# The other pages compile an optimizer for a model of their own, which takes too long.
+@pytest.mark.slow_except("README.md", "layouts.md")
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run_learn_and_keep_their_bounds(page):
     names = {"__name__": __name__}
     for block in blocks(page):

@@ -25,11 +25,6 @@ SSO = f"train {TINY} --rule sso --steps 40 --checkpoint-every 20 --data text.txt
 CHEAP = f"train {TINY} --steps 10 --rule optax_adamw --learning-rate 0.01 --data text.txt"
 
 
-def slow(*values):
-    """A case of a parametrized test that only `make test-all` runs."""
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 def metrics(folder):
     lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=pytest.fail) for line in lines]

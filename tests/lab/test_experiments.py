@@ -10,7 +10,6 @@ from optax_mup._lab import entry
 from optax_mup._lab.commands import COMMANDS, Sweep
 from optax_mup._lab.experiments import plan, sweep
 from optax_mup._lab.train import learner, loop
-from tests.lab.helpers import slow
 
 EXPERIMENTS = sorted(Path(__file__).parents[2].glob("configs/experiments/*.toml"))
 TINY = """
@@ -109,10 +108,9 @@ def forget_the_sampling(folder):
         file.write_text(json.dumps(run))
 
 
-@pytest.mark.parametrize(
-    ("name", "named"),
-    [("compare", False), slow("sweep", False), slow("sweep", True), slow("compare", True)],
-)
+@pytest.mark.slow_except("compare-False")
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("name", ["sweep", "compare"])
 def test_an_experiment_goes_on_with_the_sampling_that_it_began_with(command, name, named):
     top = f"{TINY}width = 16\nlearning_rates = [0.01]\n"
     Path("c.toml").write_text(f"{top}[variants.b]")

@@ -19,7 +19,7 @@ from optax_mup._lab.data.sources import load_corpus
 from optax_mup._lab.train import checkpoints, folder, learner, optimizer, resume
 from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._migrate import runs
-from tests.lab.helpers import before_step, main, metrics, saved, shard, slow, terminate
+from tests.lab.helpers import before_step, main, metrics, saved, shard, terminate
 
 
 @pytest.fixture(autouse=True)
@@ -62,8 +62,9 @@ def test_every_key_that_shapes_a_run_has_a_value_for_runs_that_do_not_name_it():
     assert Config.model_fields.keys() - CHANGEABLE_KEYS <= runs.UNNAMED_SETTINGS.keys()
 
 
-@pytest.mark.parametrize("own_file", [slow(""), "mine.toml"])
-@pytest.mark.parametrize("stored", ["lab/format-1", slow("release/c7b892f/run")])
+@pytest.mark.slow_except("lab/format-1-mine.toml")
+@pytest.mark.parametrize("own_file", ["", "mine.toml"])
+@pytest.mark.parametrize("stored", ["lab/format-1", "release/c7b892f/run"])
 def test_a_run_that_drew_at_random_goes_on_so(stored, own_file, monkeypatch, capsys):
     shutil.copytree(Path(__file__).parents[1] / stored, "old")
     np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")
@@ -173,7 +174,8 @@ def test_the_state_of_a_rule_that_was_a_chain_is_restored(rule, others):
 
 
 # Last, because an upgrade clears JAX's caches, which the tests above share.
-@pytest.mark.parametrize("mesh", [slow("1"), "2"])
+@pytest.mark.slow_except("2")
+@pytest.mark.parametrize("mesh", ["1", "2"])
 def test_a_run_of_the_recipes_format_1_is_upgraded_when_it_resumes(mesh, capsys):
     shutil.copytree(Path(__file__).parents[1] / "release/c7b892f/run", "old")
     np.tile(np.arange(8, dtype="<u2"), 40).tofile("tokens.bin")

@@ -14,7 +14,7 @@ from optax_mup._lab.train import attention, cross_entropy, learner, optimizer, p
 from optax_mup._lab.train.mesh import make_mesh
 from optax_mup._lab.train.model import Attention, Mixture, Signals, Transformer
 from optax_mup._lab.train.paths import by_path
-from tests.lab.helpers import CHEAP, main, slow
+from tests.lab.helpers import CHEAP, main
 
 TINY = {"width": 16, "head_size": 8, "context": 8, "batch_size": 4}
 TOKENS = np.random.default_rng(0).integers(32, size=(4, 9), dtype=np.int32)
@@ -55,7 +55,8 @@ def test_bfloat16_products_leave_the_weights_and_gradients_in_float32():
     assert all("lhs_precision_type = bf16, rhs_precision_type = bf16" in line for line in wide)
 
 
-@pytest.mark.parametrize("scan", [slow(False), True])
+@pytest.mark.slow_except("True")
+@pytest.mark.parametrize("scan", [False, True])
 def test_remat_gives_the_same_gradients_and_keeps_only_each_blocks_input(scan):
     plain, again = built(scan_layers=scan), built(scan_layers=scan, remat=True)
     for a, b in zip(*map(jax.tree.leaves, map(loss_and_grads, (plain, again))), strict=True):

@@ -25,7 +25,6 @@ from tests.lab.helpers import (
     main,
     metrics,
     saved,
-    slow,
     status,
     steps_saved,
     terminate,
@@ -39,7 +38,8 @@ def one_line(capsys):
     return line
 
 
-@pytest.mark.parametrize("every", [0, slow(4)])
+@pytest.mark.slow_except("0")
+@pytest.mark.parametrize("every", [0, 4])
 def test_sigterm_saves_that_step_and_the_run_ends_as_an_unbroken_one(every, capsys):
     before = signal.getsignal(signal.SIGTERM)
     with before_step(6, terminate):
@@ -88,7 +88,8 @@ def test_ctrl_c_in_a_callback_of_the_garbage_collector_is_not_lost(capsys):
 
 
 @pytest.mark.usefixtures("in_the_foreground")
-@pytest.mark.parametrize("command", [slow("train --resume"), "compare c.toml --seeds 0"])
+@pytest.mark.slow_except("compare c.toml --seeds 0")
+@pytest.mark.parametrize("command", ["train --resume", "compare c.toml --seeds 0"])
 def test_ctrl_c_saves_that_step_and_the_run_ends_as_an_unbroken_one(command, capsys):
     Path("c.toml").touch()
     flags = CHEAP.replace("train", command)
@@ -130,10 +131,10 @@ DAMAGE = {
     "a missing file": lambda folder: largest_file(folder).unlink(),
     "empty metadata": lambda folder: [file.write_text("") for file in folder.rglob("*_METADATA")],
 }
-QUICK_DAMAGE = ("a changed value", "NaN, with no checksums")
 
 
-@pytest.mark.parametrize("damage", [x if x in QUICK_DAMAGE else slow(x) for x in DAMAGE])
+@pytest.mark.slow_except("a changed value", "NaN, with no checksums")
+@pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_named_passed_over_and_kept(damage, capsys):
     flags = f"{CHEAP} --checkpoint-every 2"
     with before_step(6, terminate):
@@ -150,13 +151,14 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_kept(damage, capsys):
     assert_same_run("a", "b")
 
 
+@pytest.mark.slow_except("failure0", "failure2")
 @pytest.mark.parametrize(
     "failure",
     [
         ValueError("UNAVAILABLE: HTTP response code: 503"),
-        slow(RuntimeError("Backend Error, 503")),
+        RuntimeError("Backend Error, 503"),
         PermissionError(errno.EACCES, "Permission denied"),
-        slow(jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")),
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"),
     ],
 )
 def test_a_checkpoint_that_is_only_out_of_reach_is_not_passed_over(failure, capsys):

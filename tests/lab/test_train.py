@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from optax_mup._lab import entry, settings
 from optax_mup._lab.train import learner, optimizer
 from optax_mup._lab.train.paths import by_path
-from tests.lab.helpers import CHEAP, before_step, main, metrics, slow
+from tests.lab.helpers import CHEAP, before_step, main, metrics
 from tests.lab.test_input import CONFIGS
 
 
@@ -82,12 +82,8 @@ def test_an_interrupted_run_keeps_its_plot(monkeypatch):
     assert Path("a/plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-QUICK_CONFIGS = ("reparametrize", "optax_muon")
-
-
-@pytest.mark.parametrize(
-    "path", [x if x.stem in QUICK_CONFIGS else slow(x) for x in CONFIGS], ids=lambda path: path.stem
-)
+@pytest.mark.slow_except("reparametrize", "optax_muon")
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_each_config_gives_a_step_that_fits_the_model(path):
     """`.ci/run` trains with each one, which is too slow for the suite."""
     config = settings.load(path, {})
