@@ -19,6 +19,7 @@ from optax_mup._tools.chain_check import check_chain
 from optax_mup._tools.coord.check import coord_check
 from optax_mup._tools.describe import describe
 from optax_mup._tools.initialize import initialize
+from optax_mup._tools.prepare import prepare
 from optax_mup._tools.report import diagnostics, norm_report, scalar_diagnostics
 from optax_mup._tools.state_shardings import state_shardings
 
@@ -43,6 +44,7 @@ __all__ = [
     "muon_sphere",
     "norm_report",
     "per_matrix",
+    "prepare",
     "qk_clip",
     "recipe",
     "renormalize",

@@ -47,6 +47,8 @@ class Node:
     equation: Any = None
     result: int = 0
     loops: tuple[Loop, ...] = ()
+    # Whether it is one device's part, inside a `shard_map`.
+    in_shard: bool = False
     # What it depends on: parameters, the arguments, arrays that the function closes over, a loop's
     # step, random numbers.
     learned: bool = False
@@ -91,7 +93,7 @@ class Graph:
 
     def __init__(self, closed: Any, paths: Sequence[str], runnable: bool = False) -> None:
         self.nodes: list[Node] = []
-        self._runnable, self._custom = runnable, False
+        self._runnable, self._custom, self._in_shard = runnable, False, False
         self._loops: tuple[Loop, ...] = ()
         self.inputs = [self._add("input", [], var.aval) for var in closed.jaxpr.invars]
         self.params = dict(zip(paths, self.inputs, strict=False))
@@ -112,6 +114,7 @@ class Graph:
         floating = jnp.issubdtype(dtype, jnp.number if rounded else jnp.inexact)
         shape = tuple(getattr(aval, "shape", ()))
         node = Node(op, params, inputs, shape, len(self.nodes), floating, loops=self._loops)
+        node.in_shard = self._in_shard
         for source in inputs:
             node.learned |= source.learned
             node.data |= source.data
@@ -171,15 +174,24 @@ class Graph:
                 own = inputs[params["cond_nconsts"] :]
                 return self._scan(params["body_jaxpr"], own, avals, Loop(math.inf))
             if op == "shard_map":
-                body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
-                pairs = zip(inputs, body.invars, strict=True)
-                parts = self._inline(body, [self._add("shard", [x], v.aval) for x, v in pairs])
-                return [self._add("shard", [x], aval) for x, aval in zip(parts, avals, strict=True)]
+                return self._shard_map(equation, inputs)
         op = "copy" if op == "stop_gradient" and self._custom else op
         results = [self._add(op, inputs, aval) for aval in avals]
         for i, node in enumerate(results):
             node.params, node.equation, node.result = params, equation, i
             node.value = constants.fold(op, [x.value for x in inputs], params, avals[i])
+        return results
+
+    def _shard_map(self, equation: Any, inputs: list[Node]) -> list[Node]:
+        body = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
+        outer, self._in_shard = self._in_shard, True
+        pairs = zip(inputs, body.invars, strict=True)
+        parts = self._inline(body, [self._add("shard", [x], v.aval) for x, v in pairs])
+        self._in_shard = outer
+        pairs = zip(parts, equation.outvars, strict=True)
+        results = [self._add("shard", [x], v.aval, operands=inputs) for x, v in pairs]
+        for i, node in enumerate(results):
+            node.equation, node.result = equation, i
         return results
 
     def _scan(self, body: Any, inputs: list[Node], avals: list[Any], loop: Loop) -> list[Node]:

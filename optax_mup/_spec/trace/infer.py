@@ -1,11 +1,8 @@
 """Traces a forward pass, and turns what it shows into a layout."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import jax
-import numpy as np
 
 from optax_mup._spec.amend import rules_by_path
 from optax_mup._spec.layout import Layout, from_table, rules_for
@@ -13,43 +10,11 @@ from optax_mup._spec.names.read import Outline, outline, read_names
 from optax_mup._spec.patterns import Patterns, read_patterns
 from optax_mup._spec.reading import Table
 from optax_mup._spec.resolve import specs_of
-from optax_mup._spec.rules import NO_RULE, Rule
-from optax_mup._spec.trace import ops
+from optax_mup._spec.rules import NO_RULE
+from optax_mup._spec.trace.doubts import doubts
 from optax_mup._spec.trace.factors import Factors
-from optax_mup._spec.trace.graph import Graph
+from optax_mup._spec.trace.forward import Forward
 from optax_mup._spec.trace.roles import Roles
-from optax_mup._tables import some
-from optax_mup._trees import Flat, flatten, nnx_of
-
-
-def _is_array(x: Any) -> bool:
-    if isinstance(x, np.ndarray) and x.dtype.kind in "OSUM":
-        # A column of texts or dates in a batch.
-        return False
-    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, np.generic | type)
-
-
-def _abstract(x: Any) -> Any:
-    """A Keras variable is no array to JAX, but has the shape and dtype of one."""
-    known = isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    return x if known else jax.ShapeDtypeStruct(tuple(x.shape), x.dtype)
-
-
-def _graph(forward: Callable[..., Any], params: Any, flat: Flat, args: Sequence[Any]) -> Graph:
-    nnx = nnx_of(params)
-    definition, _, rest = nnx.split(params, nnx.Param, ...) if nnx else (None, None, None)
-    # Anything but an array, such as a flag for training, reaches `forward` as it is.
-    leaves, structure = jax.tree.flatten((rest, args))
-
-    def traced(weights: list[Any], arrays: list[Any]) -> list[Any]:
-        given = iter(arrays)
-        rest, args = structure.unflatten(next(given) if _is_array(x) else x for x in leaves)
-        model = flat.replace(dict(zip(flat.arrays, weights, strict=True)))
-        outputs = forward(nnx.merge(definition, model, rest) if nnx else model, *args)
-        return list(filter(_is_array, jax.tree.leaves(outputs)))
-
-    groups = (flat.arrays.values(), filter(_is_array, leaves))
-    return Graph(jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups)), [*flat.arrays])
 
 
 def _table(model: Outline, roles: Roles, patterns: Patterns) -> Table:
@@ -65,26 +30,6 @@ def _table(model: Outline, roles: Roles, patterns: Patterns) -> Table:
         if not (by_name or rules.get(path, NO_RULE).settles):
             table[path] = guess
     return table
-
-
-def _doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) -> list[str]:
-    def unsettled(paths: list[str]) -> list[str]:
-        return [repr(path) for path in paths if not rules.get(path, NO_RULE).settles]
-
-    unused, opaque = unsettled(roles.unused), unsettled(roles.opaque)
-    kernels = {x.op for x in roles.structure.nodes if ops.is_kernel(x) and len(ops.learned(x)) > 2}
-    missed = list(dict.fromkeys(factors.missed if factors else ()))
-    plain = "Trace the model with plain JAX in its place: the layout fits both."
-    notes = {
-        f"The outputs do not depend on {some(unused)}, which will not be trained. Return all "
-        "that the loss uses, or confirm it with `mup.Rule(frozen=True)`.": unused,
-        f"A kernel hides the use of {some(opaque)}, so names decide. {plain}": opaque,
-        f"If `{min(kernels, default='')}` computes attention, its logits get no muP factor, since "
-        f"the kernel cannot be read. {plain}": factors and kernels,
-        f"No parameter was found to hold a muP factor, as after a norm with no gain. So the "
-        f"model itself must {', and '.join(missed)}.": missed,
-    }
-    return [note for note, holds in notes.items() if holds]
 
 
 def infer_layout(
@@ -125,8 +70,8 @@ def infer_layout(
         )
     if isinstance(rules, Layout):
         raise TypeError("`rules` must be a dict of rules. Pass this layout's `rules` attribute.")
-    flat = flatten(params)
-    graph = _graph(forward, params, flat, args)
+    traced = Forward(forward, params, args)
+    flat, graph = traced.flat, traced.graph
     if not any(node.live for node in graph.params.values()):
         raise ValueError(
             "No floating-point output of `forward` depends on `params`. It must compute the "
@@ -143,6 +88,6 @@ def infer_layout(
     layout = from_table(rules, table, {}, "mup")
     # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)
-    if doubts := _doubts(roles, factors, ruled):
-        warnings.warn(" ".join(doubts), stacklevel=2)
+    if notes := doubts(roles, factors, ruled):
+        warnings.warn(" ".join(notes), stacklevel=2)
     return layout

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from optax_mup._spec.trace.attention import Attention
+from optax_mup._spec.trace.evaluate import evaluate
 from optax_mup._spec.trace.factors import Factors
-from optax_mup._spec.trace.graph import Graph, Node, ancestors
+from optax_mup._spec.trace.graph import Graph, Node
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._tools.coord.capture import LABEL, naming
 from optax_mup._tools.coord.slopes import ATTENTION, EMBEDDING, LOGITS, STREAM
@@ -30,25 +31,7 @@ class _Signal(NamedTuple):
 
 
 def _run(graph: Graph, wanted: Sequence[Node], inputs: Sequence[Any]) -> list[Array]:
-    values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    results: list[Any] = []
-    needed = ancestors(wanted, lambda _: True)
-    latest = None
-    for node in (x for x in graph.nodes if x in needed and x not in values):
-        operands = [values[x] for x in node.inputs]
-        if node.equation is None:
-            # A constant, or the choice between the branches of a `cond`.
-            values[node] = jax.lax.select_n(*operands) if operands else node.params["value"]
-            continue
-        # The results of one equation share their list of inputs.
-        if node.inputs is not latest:
-            primitive, latest = node.equation.primitive, node.inputs
-            # Older versions of JAX return the functions among the parameters separately.
-            given = primitive.get_bind_params(node.equation.params)
-            functions, params = given if isinstance(given, tuple) else ((), given)
-            found = primitive.bind(*functions, *operands, **params)
-            results = list(found) if primitive.multiple_results else [found]
-        values[node] = results[node.result]
+    values = evaluate(wanted, dict(zip(graph.inputs, inputs, strict=True)))
     return [jnp.asarray(values[node], jnp.float32) for node in wanted]
 
 

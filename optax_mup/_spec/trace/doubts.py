@@ -1,0 +1,29 @@
+"""The warnings of `infer_layout`: what the trace could not settle."""
+
+from collections.abc import Mapping
+
+from optax_mup._spec.rules import NO_RULE, Rule
+from optax_mup._spec.trace import ops
+from optax_mup._spec.trace.factors import Factors
+from optax_mup._spec.trace.roles import Roles
+from optax_mup._tables import some
+
+
+def doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) -> list[str]:
+    def unsettled(paths: list[str]) -> list[str]:
+        return [repr(path) for path in paths if not rules.get(path, NO_RULE).settles]
+
+    unused, opaque = unsettled(roles.unused), unsettled(roles.opaque)
+    kernels = {x.op for x in roles.structure.nodes if ops.is_kernel(x) and len(ops.learned(x)) > 2}
+    missed = list(dict.fromkeys(factors.missed if factors else ()))
+    plain = "Trace the model with plain JAX in its place: the layout fits both."
+    notes = {
+        f"The outputs do not depend on {some(unused)}, which will not be trained. Return all "
+        "that the loss uses, or confirm it with `mup.Rule(frozen=True)`.": unused,
+        f"A kernel hides the use of {some(opaque)}, so names decide. {plain}": opaque,
+        f"If `{min(kernels, default='')}` computes attention, its logits get no muP factor, since "
+        f"the kernel cannot be read. {plain}": factors and kernels,
+        f"No parameter was found to hold a muP factor, as after a norm with no gain. So the "
+        f"model itself must {', and '.join(missed)}.": missed,
+    }
+    return [note for note, holds in notes.items() if holds]

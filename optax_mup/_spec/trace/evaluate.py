@@ -1,0 +1,68 @@
+"""Computes the values of a graph's nodes. A loop whose body is written out takes its first step."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_mup._spec.trace.graph import Node
+
+Values = dict[Node, Any]
+
+
+def operands(node: Node) -> list[Node]:
+    """What a node's value is computed from. A `shard_map` runs whole, on the arrays given to it."""
+    if node.op == "shard" and node.equation:
+        return node.params["operands"]
+    return node.inputs[:1] if node.op == "carry" else node.inputs
+
+
+def _bind(node: Node, given: list[Any]) -> list[Any]:
+    primitive = node.equation.primitive
+    # Older versions of JAX return the functions among the parameters separately.
+    found = primitive.get_bind_params(node.equation.params)
+    functions, params = found if isinstance(found, tuple) else ((), found)
+    results = primitive.bind(*functions, *given, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def compute(node: Node, given: list[Any]) -> Any:
+    """The node's value, from those of its `operands`."""
+    if node.equation:
+        return _bind(node, given)[node.result]
+    match node.op:
+        case "given":
+            return node.params["value"]
+        case "select_n":
+            return jax.lax.select_n(*given)
+        case "softplus":
+            return jnp.logaddexp(given[0], given[1] if given[1:] else 0)
+        case "scanned":
+            return given[0][0]
+        case "collected":
+            return jnp.broadcast_to(given[0], node.shape)
+    return given[0]
+
+
+def evaluate(wanted: Iterable[Node], known: Mapping[Node, Any]) -> Values:
+    """`known`, which holds the graph's inputs, with `wanted` and all that they are made from.
+
+    None of `wanted` may be `in_shard`.
+    """
+    values, needed, waiting = dict(known), set[Node](), list(wanted)
+    while waiting:
+        if (node := waiting.pop()) not in needed and node not in values:
+            needed.add(node)
+            waiting += operands(node)
+    latest, results = None, []
+    for node in sorted(needed, key=lambda x: x.order):
+        given = [values[x] for x in operands(node)]
+        if not node.equation:
+            values[node] = compute(node, given)
+            continue
+        # The results of one equation share their list of operands.
+        if operands(node) is not latest:
+            latest, results = operands(node), _bind(node, given)
+        values[node] = results[node.result]
+    return values
