@@ -8,7 +8,7 @@ from typing import Any
 import optax_mup as mup
 
 SECTIONS = {
-    "The one call": "prepare",
+    "The one call": "prepare sweep",
     "Optimizers": "recipe transfer fine_tune sso muon_sphere muon hyperball adamw",
     "Transformations": "scale_by_msign scale_by_whitened_msign spectral_post_clip "
     "spectral_pre_decay spectral_sphere_retract renormalize qk_clip per_matrix",

@@ -22,6 +22,7 @@ from optax_mup._tools.initialize import initialize
 from optax_mup._tools.prepare import prepare
 from optax_mup._tools.report import diagnostics, norm_report, scalar_diagnostics
 from optax_mup._tools.state_shardings import state_shardings
+from optax_mup._tools.sweep.grid import sweep
 
 __version__ = "0.2.0"
 
@@ -58,6 +59,7 @@ __all__ = [
     "spectral_sphere_retract",
     "sso",
     "state_shardings",
+    "sweep",
     "transfer",
     "upgrade_state",
 ]

@@ -1,5 +1,4 @@
 import json
-import math
 import re
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 
 from optax_mup._lab import entry
 from optax_mup._lab.commands import COMMANDS, Sweep
-from optax_mup._lab.experiments import plan, sweep
+from optax_mup._lab.experiments import plan
 from optax_mup._lab.train import learner, loop
 
 EXPERIMENTS = sorted(Path(__file__).parents[2].glob("configs/experiments/*.toml"))
@@ -46,16 +45,6 @@ def loss_of(run):
     return json.loads(Path(run, "run.json").read_text())["validation_loss"]
 
 
-def test_the_optimum_of_a_parabola_and_of_curves_with_none():
-    rates = [0.01, 0.02, 0.05, 0.1]
-    losses = [1 + math.log(rate / 0.03) ** 2 for rate in rates]
-    assert sweep.fit_optimum(rates, [*losses[:3], math.inf]) == pytest.approx((0.03, 1, True))
-    assert sweep.fit_optimum(rates, [4, 3, 2, 1]) == (0.1, 1, False)
-    assert sweep.fit_optimum(rates, [1, 1, 1, 1]) == (0.01, 1, False)
-    assert sweep.fit_optimum(rates, [2, 1, math.inf, math.inf]) == (0.02, 1, False)
-    assert math.isnan(sweep.fit_optimum(rates, [math.inf] * 4).learning_rate)
-
-
 def test_a_sweep_skips_its_runs_and_refuses_other_settings(command, monkeypatch):
     Path("c.toml").write_text(f"{TINY}width = 16\nlearning_rates = [0.001, 0.05]")
     flags = "sweep c.toml --depths 1 --learning-rates 0.001,0.05 1e30"
@@ -65,6 +54,7 @@ def test_a_sweep_skips_its_runs_and_refuses_other_settings(command, monkeypatch)
     assert curve["losses"][1:] == [best, None]
     assert curve["optimum"] == {"learning_rate": 0.05, "loss": best, "fitted": False}
     assert Path("runs/sweep-c/table.txt").read_text() in printed
+    assert (curve["axis"], curve["size"], curve["variant"]) == ("layers", 1, "c")
     assert f"{best:.4f}  diverged  0.05*" in printed
 
     monkeypatch.delattr(loop, "Learner")

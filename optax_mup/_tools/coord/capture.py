@@ -10,20 +10,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from optax_mup._tools.built import is_floating
 from optax_mup._trees import nnx_of
 
 # Begins the name that a layer's output has in the jaxpr.
 LABEL = "coord_check:"
 _ROOT = "output"
 _NAME = "coord_check_name"
-
-
-def is_floating(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def _named(name: str, output: Any) -> Any:
@@ -62,12 +57,13 @@ def _naming_class(kind: Any) -> type:
 
 
 def wired(model: Any) -> Any:
-    """A copy of an NNX module that names its layers' outputs.
+    """A copy of an NNX module that names its layers' outputs. Any other model is left as it is.
 
     NNX has no interceptors, and its transforms rebuild modules from their classes and attributes.
     So each module's name goes into an attribute, and the hook into a subclass.
     """
-    nnx = nnx_of(model)
+    if not (nnx := nnx_of(model)):
+        return model
     model = nnx.clone(model)
     for path, module in list(nnx.iter_graph(model)):
         if isinstance(module, nnx.Module) and callable(module):

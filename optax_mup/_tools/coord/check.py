@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from itertools import islice
 from typing import Any
 
-import jax
-import numpy as np
 import optax
 
 from optax_mup import _checks
 from optax_mup._migrate import coord_cache
-from optax_mup._tools.coord.measure import Task, measure, take_apart
+from optax_mup._tools.built import require_new_shapes, take_apart
+from optax_mup._tools.coord.capture import wired
+from optax_mup._tools.coord.measure import Task, measure
 from optax_mup._tools.coord.report import CoordCheck
 
 MAX_STEPS = 1000
@@ -100,23 +100,18 @@ def coord_check(
     task = Task(loss, _checked_batches(batches), activations, _checks.count("seeds", seeds), infer)
     cache = {} if cache is None else cache
 
-    def sweep(name: str, sizes: Mapping[int, tuple[int, ...]]) -> dict[int, Any]:
+    def sweep(sizes: Mapping[int, tuple[int, ...]]) -> dict[int, Any]:
         seen, keys = {}, {size: given if deep else size for size, given in sizes.items()}
         for size, given in sizes.items():
             if keys[size] in cache:
                 continue
-            params, assemble = take_apart(build(*given))
-            shapes = tuple(np.shape(x) for x in jax.tree.leaves(params))
+            parts = take_apart(wired(build(*given)))
             # Layers that share their weights add depth, but no parameter.
-            if seen.setdefault(shapes, size) != size and name == "widths":
-                raise ValueError(
-                    f"`build` gives parameters of the same shapes at widths {seen[shapes]} and "
-                    f"{size}. Pass its argument on to the model."
-                )
+            require_new_shapes(parts.params, given[0], seen)
             tx = optimizer(*given) if callable(optimizer) and not infer else optimizer
-            cache[keys[size]] = measure(params, assemble, task, tx)
+            cache[keys[size]] = measure(parts, task, tx)
         return coord_cache.upgrade({size: cache[key] for size, key in keys.items()})
 
-    by_width = sweep("widths", {width: (width, *deep[:1]) for width in widths})
-    by_depth = sweep("depths", {depth: (widths[0], depth) for depth in deep})
+    by_width = sweep({width: (width, *deep[:1]) for width in widths})
+    by_depth = sweep({depth: (widths[0], depth) for depth in deep})
     return CoordCheck(by_width, by_depth, tolerance)

@@ -11,14 +11,11 @@ import optax
 
 from optax_mup._spec import infer_layout
 from optax_mup._tables import some
-from optax_mup._tools.coord.capture import is_floating, wired
+from optax_mup._tools.built import Parts
 from optax_mup._tools.coord.signals import Signals
 from optax_mup._tools.coord.slopes import Measures
 from optax_mup._tools.initialize import initialize
-from optax_mup._trees import flatten, nnx_of
-
-# From the trained parameters to the arguments that `loss` takes before the batch.
-_Assemble = Callable[[Any], tuple[Any, ...]]
+from optax_mup._trees import flatten
 
 
 class Task(NamedTuple):
@@ -29,26 +26,6 @@ class Task(NamedTuple):
     activations: Callable[..., Mapping[str, Any]] | None
     seeds: int
     infer: bool
-
-
-def take_apart(built: Any) -> tuple[Any, _Assemble]:
-    if type(built) is tuple and len(built) == 2:
-        model, given = built
-        if isinstance(given, Mapping) and "params" in given and len(given) > 1:
-            # Linen's other collections, such as batch statistics, are not trained.
-            return {"params": given["params"]}, lambda params: (model, {**given, **params})
-        return given, lambda params: (model, params)
-    if nnx := nnx_of(built):
-        graph, params, rest = nnx.split(wired(built), nnx.Param, ...)
-        # A copy of the rest belongs to the current trace, so dropout and batch norm can update it.
-        return params, lambda params: (nnx.merge(graph, params, jax.tree.map(lambda x: x, rest)),)
-    # An Equinox module has functions among its leaves.
-    params = jax.tree.map(lambda x: x if is_floating(x) else None, built)
-
-    def fill(params: Any) -> tuple[Any]:
-        return (jax.tree.map(lambda old, new: old if new is None else new, built, params),)
-
-    return params, fill
 
 
 def _rms(x: np.ndarray) -> float:
@@ -73,12 +50,9 @@ def _reshuffled(params: Any, axes: Mapping[str, int], seed: int) -> Any:
     return _edited(params, lambda p, x: rng.permutation(x, axes[p]) if p in axes else x)
 
 
-def measure(params: Any, assemble: _Assemble, task: Task, optimizer: Any) -> Measures:
+def measure(parts: Parts, task: Task, optimizer: Any) -> Measures:
     """`optimizer` is a transformation, or with `task.infer` a function of `layout`."""
-    if not jax.tree.leaves(params):
-        raise ValueError(
-            "`build` returned no parameters. For linen or Haiku, return `(model, params)`."
-        )
+    params, assemble, _ = parts
     probe, tx, layout = task.batches[0], optimizer, None
 
     def loss(params: Any, batch: Any) -> Any:

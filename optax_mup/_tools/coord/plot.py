@@ -1,6 +1,5 @@
 """The picture of a coordinate check. Matplotlib is optional, so this is imported on demand."""
 
-import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,17 +9,10 @@ from matplotlib.figure import Figure
 
 from optax_mup._tables import literal
 from optax_mup._tools.coord.slopes import BY_DEPTH, Layer
+from optax_mup._tools.picture import Picture
 
 # Matplotlib's cycle has ten colours, of which the eighth is the grey of the layers that pass.
 _NAMED = 7
-
-
-class _Picture(Figure):
-    """A notebook shows a plain figure only once pyplot has been used."""
-
-    def _repr_png_(self) -> bytes:
-        self.savefig(buffer := io.BytesIO(), format="png")
-        return buffer.getvalue()
 
 
 def _draw_row(
@@ -56,7 +48,7 @@ def draw(
     title: str,
 ) -> Figure:
     """A row for each sweep, by "width" or "depth". The layers that are `wrong` get colours."""
-    figure = _Picture(figsize=(13, 0.6 + 3.8 * len(sweeps)), layout="constrained")
+    figure = Picture(figsize=(13, 0.6 + 3.8 * len(sweeps)), layout="constrained")
     rows = figure.subplots(len(sweeps), 3, sharey="row", squeeze=False)
     for panels, (axis, sizes) in zip(rows, sweeps.items(), strict=True):
         _draw_row(panels, layers, wrong, axis, sizes)
