@@ -133,7 +133,9 @@ def _differences(reading: Reading, spec: mup.ParamSpec) -> list[str]:
         "constrained": (spec.constrained, reading.constrained),
     }
     wrong = [f"{key} {got}, expected {want}" for key, (got, want) in pairs.items() if got != want]
-    got, want = spec.scale * np.array(spec.piece_scales or (1.0,)), np.atleast_1d(reading.scale)
+    # The tables give the scale of the step. A first layer's bound has more room than that.
+    scale = spec.scale * spec.lr_multiplier
+    got, want = scale * np.array(spec.piece_scales or (1.0,)), np.atleast_1d(reading.scale)
     comparable = len(got) == len(want) or 1 in (len(got), len(want))
     if not (comparable and np.allclose(got, want, rtol=1e-4, atol=0)):
         wrong.append(f"scale {got.round(4)}, expected {want.round(4)}")

@@ -170,6 +170,10 @@ def _spec(path: str, read: Reading, rule: Rule, step_scaling: StepScaling) -> Pa
     usual = statistics.mode(reversed(by_piece))
     new = new._replace(factors=factors, preset=read.preset and rule.role is None)
     whole, by_layer = _layer_multipliers(path, rule, sizes(shape, new.stack_axes))
+    # Small targets shorten a head's steps but leave its bound, since later ones may be larger. And
+    # a first layer needs room for its start, with steps as long as any other matrix takes.
+    small = min(new.factor("targets"), 1.0)
+    step = small / new.factor("first_layer")
     return ParamSpec(
         path,
         shape,
@@ -181,11 +185,11 @@ def _spec(path: str, read: Reading, rule: Rule, step_scaling: StepScaling) -> Pa
         out_sizes,
         interleave=interleave,
         offset=read.offset if new.role == "gain" else 0.0,
-        scale=(rule.scale or DEFAULT_SCALES.get(new.role, 1.0)) * usual,
+        scale=(rule.scale or DEFAULT_SCALES.get(new.role, 1.0)) * usual / small,
         piece_scales=tuple(own / usual for own in by_piece) if len(set(by_piece)) > 1 else (),
         recipe_factor=recipe_factor(new, step_scaling),
         radius=rule.radius,
-        lr_multiplier=(rule.lr_multiplier or 1.0) * whole,
+        lr_multiplier=(rule.lr_multiplier or 1.0) * whole * step,
         layer_multipliers=by_layer,
         decay_multiplier=rule.decay_multiplier,
         frozen=frozen,

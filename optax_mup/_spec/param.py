@@ -28,7 +28,7 @@ def recipe_factor(reading: Reading, step_scaling: StepScaling) -> float:
         # A step's rank is at most its outputs, so it reaches only a part of a longer input side.
         factor = min(max(reading.fan_in / reading.fan_out, 1.0) ** 0.5, _MOST_FACTOR)
     # The branches of a deep model do better at up to twice the size that `infer_layout` gives them.
-    depth = math.prod(x.values[0] for x in reading.factors if x.kind == "depth")
+    depth = reading.factor("depth")
     return factor * min(max(1 / depth, 1.0), _MOST_FACTOR)
 
 
@@ -84,7 +84,8 @@ class ParamSpec:
       piece_scales: a further factor on `scale` for each out piece. Empty if they are all alike.
       recipe_factor: a further factor on `scale` that only `recipe` applies.
       radius: its own radius, or None for the optimizer's.
-      lr_multiplier: multiplies the step alone. It includes a rule's single `layer_multiplier`.
+      lr_multiplier: multiplies the step alone. It includes a rule's single `layer_multiplier`,
+        and keeps the step short where `scale` only gives the bound more room.
       layer_multipliers: a further factor on the step, for each slice of the first stack axis. Empty
         if there is none.
       decay_multiplier: multiplies `weight_decay`, or None if no rule gives one.

@@ -13,15 +13,28 @@ Shape = tuple[int, ...]
 Doubt = Literal["guessed", "guessed_cut", "unknown_axes", "unknown_role", "unknown_cut"]
 UNKNOWN = ("unknown_axes", "unknown_role", "unknown_cut")
 
-FactorKind = Literal["constant", "attention", "depth", "tied", "beside_tied"]
+FactorKind = Literal[
+    # What muP asks of the model.
+    "constant",
+    "attention",
+    "depth",
+    "tied",
+    "beside_tied",
+    # What the data ask. "author" also tells `initialize` to keep the values.
+    "first_layer",
+    "author",
+    "inputs",
+    "outputs",
+    "targets",
+]
 
 
 class Factor(NamedTuple):
-    """A number that muP asks of the model, and that a parameter's scale supplies in its place."""
+    """A number that muP or the data ask of the model, and that a parameter's scale supplies."""
 
     kind: FactorKind
     # What it was worked out from: the model's constant, the head size, the number of residual
-    # branches, or the width of the tied logits.
+    # branches, the width of the tied logits, a first layer's fan-in, or an RMS that was measured.
     size: float
     # One for each piece of the parameter.
     values: tuple[float, ...]
@@ -59,6 +72,10 @@ class Reading(NamedTuple):
     @property
     def stack_axes(self) -> Axes:
         return tuple(a for a in range(len(self.shape)) if a not in self.in_axes + self.out_axes)
+
+    def factor(self, kind: FactorKind) -> float:
+        """The first piece's factor of this kind, or 1."""
+        return math.prod(x.values[0] for x in self.factors if x.kind == kind)
 
     def cut(self, parts: int) -> "Reading":
         """With its output in so many equal pieces."""

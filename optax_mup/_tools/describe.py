@@ -17,6 +17,11 @@ _CAUSES: dict[FactorKind, str] = {
     "depth": "a depth of {:g} residual branches",
     "tied": "logits tied at width {:g}",
     "beside_tied": "an input that the tied logits share",
+    "first_layer": "room to start level on {:g} raw inputs",
+    "author": "its author's first values, which multiply raw inputs by {:g}",
+    "inputs": "inputs of size {:g}",
+    "outputs": "a first layer's outputs of size {:g}",
+    "targets": "targets of size {:g}",
 }
 
 _MODEL_DUTIES = """\

@@ -91,6 +91,7 @@ def initialize(
             size: Any = radius if spec.radius is None else spec.radius
             if not spec.hidden:
                 size = jnp.minimum(size, _EMBEDDING_START if spec.role == "embedding" else 1)
+                size *= min(spec.reading.factor("targets"), 1.0)
             fields = {"weight": noise[spec.path], "bound": size * norms.unit(spec, rms=False)}
             rule = TO_SPECTRAL_NORM if spec.hidden else MatrixRule(_blocks_to)
             jobs.append(Job(rule, spec, fields))

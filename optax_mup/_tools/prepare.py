@@ -7,7 +7,9 @@ from jax import Array
 
 from optax_mup._recipe import recipe
 from optax_mup._rules.flat import Transformation
-from optax_mup._spec import Layout, infer_layout
+from optax_mup._spec import Layout
+from optax_mup._spec.trace.forward import Forward
+from optax_mup._spec.trace.infer import read_layout
 from optax_mup._tools.initialize import initialize
 from optax_mup._tools.pretrained import fine_tuning
 
@@ -23,7 +25,7 @@ def prepare(
     **options: Any,
 ) -> tuple[Any, Transformation, Layout]:
     """Puts a model in muP, and returns its first weights, its optimizer and its layout."""
-    layout = infer_layout(loss, params, *batch, rules=rules, scales=not pretrained)
+    layout = read_layout(Forward(loss, params, batch), params, rules, not pretrained, resize=True)
     if pretrained:
         return params, *fine_tuning(steps, params, layout, **options)
     params = initialize(key, params, radius=1.0, layout=layout)

@@ -18,7 +18,11 @@ _SMOOTH, _LEAST_ENTRIES = 0.5, 128
 
 
 def is_set(spec: ParamSpec, x: Array) -> Array:
-    """Whether it is all zeros, as a closed gate is, or a table whose rows vary smoothly."""
+    """Whether it is all zeros, as a closed gate is, a table whose rows vary smoothly, or a first
+    layer whose size its author chose.
+    """
+    if any(factor.kind == "author" for factor in spec.reading.factors):
+        return jnp.min(x) < jnp.max(x)
     zero = ~jnp.any(x)
     rows = max(spec.in_axes, key=spec.shape.__getitem__)
     if spec.role != "embedding" or spec.shape[rows] < 3 or x.size < _LEAST_ENTRIES:
@@ -65,4 +69,8 @@ def merge(
     real = ~are_placeholders([given[spec.path] for spec in known])
     kept = {spec.path: real & is_set(spec, given[spec.path]) for spec in known}
     new = new | {path: jnp.where(keep, given[path], new[path]) for path, keep in kept.items()}
+    for spec in (spec for spec in known if spec.role == "embedding"):
+        # A row of zeros is for padding.
+        filled = jnp.any(given[spec.path] != 0, spec.out_axes, keepdims=True)
+        new[spec.path] = jnp.where(filled | ~real, new[spec.path], 0)
     return new | {spec.path: _rescaled(spec, given[spec.path]) for spec in scaled}

@@ -5,10 +5,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 
 from optax_mup._spec.trace.graph import Node
 
 Values = dict[Node, Any]
+
+
+def rms(x: Any) -> jax.Array:
+    return jnp.sqrt(jnp.mean(jnp.square(jnp.abs(x).astype(jnp.float32))))
+
+
+def zeros_like(node: Node) -> jax.Array:
+    """With the node's dtype, and its sharding on Explicit mesh axes."""
+    return ad.zeros_like_aval(node.aval)
 
 
 def operands(node: Node) -> list[Node]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_mup._checks import is_traced
 from optax_mup._spec.trace.graph import Graph
 from optax_mup._trees import Flat, flatten, nnx_of
 
@@ -23,12 +24,22 @@ def _abstract(x: Any) -> Any:
     return x if known else jax.ShapeDtypeStruct(tuple(x.shape), x.dtype)
 
 
+def _has_value(x: Any) -> bool:
+    return not (isinstance(x, jax.ShapeDtypeStruct) or is_traced(x))
+
+
+def _value(x: Any) -> Any:
+    return x if isinstance(x, jax.Array | np.ndarray) else np.asarray(x)
+
+
 class Forward:
     """`function(params, *args)`, traced once.
 
     Attributes:
       flat: the parameters.
       arrays: the other arrays: an NNX module's other variables, then those among `args`.
+      weights: the parameters that have values, and are not just shapes, by path.
+      values: those of `arrays`, or None unless all have them.
       jaxpr: takes the parameters and then those arrays, and gives the arrays that were returned.
       graph: the same, written out.
     """
@@ -51,3 +62,6 @@ class Forward:
         groups = (self.flat.arrays.values(), self.arrays)
         self.jaxpr = jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups))
         self.graph = Graph(self.jaxpr, list(self.flat.arrays))
+        self.weights = {path: _value(x) for path, x in self.flat.arrays.items() if _has_value(x)}
+        known = all(map(_has_value, [*self.arrays, *self.jaxpr.consts]))
+        self.values = list(map(_value, self.arrays)) if known else None

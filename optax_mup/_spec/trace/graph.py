@@ -49,6 +49,8 @@ class Node:
     loops: tuple[Loop, ...] = ()
     # Whether it is one device's part, inside a `shard_map`.
     in_shard: bool = False
+    # Its type, as JAX has it.
+    aval: Any = None
     # What it depends on: parameters, the arguments, arrays that the function closes over, a loop's
     # step, random numbers.
     learned: bool = False
@@ -114,7 +116,7 @@ class Graph:
         floating = jnp.issubdtype(dtype, jnp.number if rounded else jnp.inexact)
         shape = tuple(getattr(aval, "shape", ()))
         node = Node(op, params, inputs, shape, len(self.nodes), floating, loops=self._loops)
-        node.in_shard = self._in_shard
+        node.in_shard, node.aval = self._in_shard, aval
         for source in inputs:
             node.learned |= source.learned
             node.data |= source.data

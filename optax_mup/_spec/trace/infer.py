@@ -15,6 +15,7 @@ from optax_mup._spec.trace.doubts import doubts
 from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.forward import Forward
 from optax_mup._spec.trace.roles import Roles
+from optax_mup._spec.trace.scales import DataScales
 
 
 def _table(model: Outline, roles: Roles, patterns: Patterns) -> Table:
@@ -68,9 +69,13 @@ def infer_layout(
             f"`forward` must be a function of the parameters and a batch, such as `model.apply`, "
             f"got {type(forward).__name__}. The order is `infer_layout(forward, params, batch)`."
         )
+    return read_layout(Forward(forward, params, args), params, rules, scales, resize=False)
+
+
+def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, resize: bool) -> Layout:
+    """`resize` is that of `DataScales`."""
     if isinstance(rules, Layout):
         raise TypeError("`rules` must be a dict of rules. Pass this layout's `rules` attribute.")
-    traced = Forward(forward, params, args)
     flat, graph = traced.flat, traced.graph
     if not any(node.live for node in graph.params.values()):
         raise ValueError(
@@ -84,7 +89,8 @@ def infer_layout(
     ruled = rules_by_path(table, patterns)
     factors = Factors(roles, {p: x.scale for p, x in ruled.items() if x.scale}) if scales else None
     if factors:
-        table |= {path: x._replace(factors=factors.of(path)) for path, x in roles.found.items()}
+        found = {path: x._replace(factors=factors.of(path)) for path, x in roles.found.items()}
+        table |= found | DataScales(traced, roles, factors, found, resize).readings
     layout = from_table(rules, table, {}, "mup")
     # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)

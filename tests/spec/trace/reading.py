@@ -52,9 +52,10 @@ def roles(layer, *shapes, x=X):
 
 
 def scales(forward, params, *args, **options):
-    """Each leaf's scale, or a tuple of those of its pieces."""
+    """Each leaf's scale, or a tuple of those of its pieces, without a first layer's room."""
     found = specs(forward, params, *args, **options).values()
-    return [tuple(x.scale * own for own in x.piece_scales) or x.scale for x in found]
+    plain = [(x.scale / x.reading.factor("first_layer"), x.piece_scales) for x in found]
+    return [tuple(scale * own for own in pieces) or scale for scale, pieces in plain]
 
 
 def rms(x):

@@ -141,6 +141,7 @@ def test_initialize_and_a_first_step_keep_what_the_author_set(jitted):
     }
     shapes = {"first": (D, D), "learned": (16, D), "up": (D, D), "lora_a": (D, 2), "head": (D, V)}
     drawn = {name: ref.gaussian(*shape) for name, shape in shapes.items()}
+    drawn["first"] /= D**0.5
     params = jax.tree.map(jnp.float32, kept | drawn | {"bias": np.full(D, 3)})
     layout = mup.infer_layout(authored, params, jnp.ones((2, 16, D)))
     initialize = functools.partial(mup.initialize, layout=layout)
