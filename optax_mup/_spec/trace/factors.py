@@ -16,7 +16,7 @@ from optax_mup._spec.trace.graph import Node
 from optax_mup._spec.trace.linear import soft_cap
 from optax_mup._spec.trace.outputs import Pieces
 from optax_mup._spec.trace.roles import Roles
-from optax_mup._spec.trace.sources import Source, find_sources
+from optax_mup._spec.trace.sources import Source, find_sources, is_pretrained
 from optax_mup._spec.trace.uses import Use
 
 # The sizes at which a model's usual attention scale, and its unscaled branches, are left as they
@@ -140,7 +140,7 @@ class Factors:
         for path, traced in self._traced.items():
             for use in self._roles.uses.by_path[path]:
                 tied = traced.role == "embedding" and use.kind == "product"
-                if not (traced.preset or use.inner or tied):
+                if not (traced.preset or use.inner or tied or use.node in structure.adapters):
                     ways[use] = self.after(use)
         claimed, constants = {node for *_, way in ways.values() for node in way}, {}
         for use, (_, multiplier, way) in ways.items():
@@ -171,7 +171,8 @@ class Factors:
         return bool(sources) and None not in sources
 
     def _miss(self, node: Node, size: float, what: str) -> None:
-        if (factor := size / (self.size(node) or 1)) < 0.95:
+        factor = size / (self.size(node) or 1)
+        if factor < 0.95 and not is_pretrained(self._sources.get(node, {})):
             self.missed.append(f"multiply {what} by {factor:.4g}")
 
     def _scale_branches(self) -> None:
@@ -205,6 +206,8 @@ class Factors:
         The query takes the factor, or else the key. A parameter that feeds both takes its root.
         """
         query, key, head_size = attention.query, attention.key, attention.head_size
+        if any(is_pretrained(self._sources.get(x, {})) for x in (query, key)):
+            return
         wanted = math.sqrt(BASE_HEAD_SIZE) / head_size / attention.multiplier
         cause: _Cause = ("attention", head_size)
         if self._setters(query) & self._setters(key):

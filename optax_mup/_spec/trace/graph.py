@@ -1,6 +1,8 @@
 """A jaxpr as one flat graph, with the bodies of calls, loops and branches written in place."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +60,8 @@ class Node:
     captured: bool = False
     looped: bool = False
     random: bool = False
+    # The parameters to which it passes a gradient, as one bit for each.
+    trains: int = 0
     # Its entries, if they are known and either all equal or a ramp of indices.
     value: np.ndarray | None = None
     # Whether the outputs have a gradient for it, and the nodes through which they have.
@@ -101,7 +105,7 @@ class Graph:
         self.params = dict(zip(paths, self.inputs, strict=False))
         for i, node in enumerate(self.inputs):
             node.learned = i < len(paths) and node.floating
-            node.data = not node.learned
+            node.data, node.trains = not node.learned, node.learned << i
         self.outputs = self._inline(closed, self.inputs)
         live = ancestors(self.outputs, lambda node: node.floating and node.op != "stop_gradient")
         for node in self.nodes:
@@ -123,6 +127,7 @@ class Graph:
             node.captured |= source.captured
             node.looped |= source.looped
             node.random |= source.random
+            node.trains |= source.trains if floating and op != "stop_gradient" else 0
         node.random = (node.random or op in _RANDOM) and not node.learned
         self.nodes.append(node)
         return node
@@ -211,6 +216,7 @@ class Graph:
             (loop.carries if op == "carry" else loop.scanned).append(node)
             if op == "carry" and node.floating:
                 node.learned, node.data, node.random = any(x.learned for x in inputs), True, False
+                node.trains = functools.reduce(operator.or_, (x.trains for x in inputs))
         outer, self._loops = self._loops, (*self._loops, loop)
         results = self._inline(body, inner)
         self._loops = outer

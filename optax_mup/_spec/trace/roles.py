@@ -19,7 +19,7 @@ def _traced(
 ) -> Reading:
     """Axes of length 1 leave no trace. They go to a side that is empty, or else to the input."""
     ins, outs = set(ins), set(outs)
-    ones = [axis for axis, size in enumerate(shape) if size == 1]
+    ones = [axis for axis, size in enumerate(shape) if size == 1 and axis not in ins | outs]
     if role in ("gain", "bias") and not ins:
         outs |= set(ones)
     else:
@@ -149,7 +149,8 @@ class Roles:
     def _matrix(self, shape: Shape, uses: list[Use], ins: set[int], outs: set[int]) -> Reading:
         use, structure = uses[0], self.structure
         product = "convolution" if use.node.op == "conv_general_dilated" else "product"
-        if not use.inner and any(own.node in structure.last for own in uses):
+        adapts = use.node in structure.adapters
+        if not (use.inner or adapts) and any(own.node in structure.last for own in uses):
             return _traced("head", shape, ins, outs, f"the last {product} before the output")
         followed = [self.outputs[own] for own in uses if own in self.outputs]
         if any("query" in output.places for output in followed):
@@ -170,7 +171,7 @@ class Roles:
         kinds = [name for name in ("query", "key", "value") if name in places]
         notes = {
             f"attention's {', '.join(kinds)}": bool(kinds),
-            "one of two factors": bool(use.held.summed),
+            "one of two factors": bool(use.held.summed) or adapts,
             "a stack of experts": bool(self._stacks[use.path]),
             f"its output goes {len(cut.sizes)} ways": bool(cut.sizes) and use.groups == 1,
             f"{use.groups} groups": use.groups > 1,

@@ -18,6 +18,8 @@ class Source(NamedTuple):
     multiplier: float
     # Which of the parameter's features these are. None stands for all.
     selections: frozenset[Selection] | None = None
+    # With the key None: a frozen matrix sets the size, which is then as it was pretrained.
+    frozen: bool = False
 
 
 # The key None stands for a norm with no gain, whose size no parameter can change.
@@ -36,6 +38,10 @@ def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
         if use not in found or found[use].multiplier < source.multiplier * factor:
             found[use] = source._replace(multiplier=source.multiplier * factor)
     return found
+
+
+def is_pretrained(sources: Sources) -> bool:
+    return None in sources and sources[None].frozen
 
 
 def find_sources(roles: Roles) -> dict[Node, Sources]:
@@ -67,7 +73,10 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
     def of(node: Node) -> Sources | None:
         """The sources of a node, from the parameters that it uses and the sources of its inputs."""
         uses = list(filter(adjustable, roles.uses.by_node(node)))
+        products = roles.uses.by_node(node, "product")
         own: Sources = {use: Source(abs(use.held.multiplier)) for use in uses}
+        if node in roles.structure.adapters or any(use.held.based for use in products):
+            return {None: Source(1.0, frozen=True)}
         if any(use.kind not in ("bias", "token") for use in uses):
             other = uses[0].operand if uses[0].kind == "gain" else None
             # The gain meets a norm's statistic. Batch norm's running one depends on no parameter.
@@ -84,6 +93,8 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         shifted = node.op in ops.SUMS and any(x.constant for x in node.inputs)
         if node.op not in _PROPORTIONAL or shifted or node in roles.structure.residuals:
             return None
+        if pretrained := [x for x in operands if is_pretrained(known.get(x, {}))]:
+            return known[pretrained[0]]
         if not all(x in known for x in operands):
             return None
         return _joined([own, *(known[x] for x in operands)])

@@ -2,7 +2,7 @@
 
 import collections
 
-from optax_mup._spec.trace import linear, ops
+from optax_mup._spec.trace import frozen, linear, ops
 from optax_mup._spec.trace.attention import find_attention, paired
 from optax_mup._spec.trace.graph import Graph, Node, ancestors
 from optax_mup._spec.trace.streams import Streams
@@ -25,6 +25,10 @@ class Structure:
         self.lengths: dict[Node, float] = collections.defaultdict(int)
         for residual in self.residuals.values():
             self.lengths[residual.stream] = max(self.lengths[residual.stream], residual.depth)
+        # The results of frozen matrices, and of the LoRA factors that are added to those.
+        self.frozen = {node for node in self.nodes if frozen.is_frozen_product(node, uses)}
+        self._matrices = [use for node in self.nodes for use in uses.by_node(node, "product")]
+        self.adapters = {node for use in self._matrices for node in frozen.adapter(use, uses)}
         self.last = self._last()
         # Similarities between two towers are logits too.
         ends = [
@@ -63,6 +67,12 @@ class Structure:
         starts = [x for node in later for x in node.inputs]
         starts += [attention.value for attention in self.attentions.values()]
         last = set(self.nodes) - ancestors(starts, lambda node: node.live)
+        readers = (
+            frozen.frozen_reader(use, self._uses, use.held.based or use.node in self.adapters)
+            for use in (self._matrices if self.frozen else ())
+            if use.node in last and not use.inner
+        )
+        last -= ancestors(filter(None, readers), last.__contains__)
         gains = (use for node in last for use in self._uses.by_node(node, "gain"))
         normed = [use for use in gains if self._is_norm(use)]
         starts = [use.operand for use in normed if use.operand]

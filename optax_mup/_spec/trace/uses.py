@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 from optax_mup._spec.trace import ops, views
 from optax_mup._spec.trace.graph import Graph, Node
 from optax_mup._spec.trace.views import View
+from optax_mup._spec.trace.weights import computed_weights
 
 # From the most telling to the least. A matrix that also enters a penalty is still a matrix.
 Kind = Literal[
@@ -25,6 +26,8 @@ class Held(NamedTuple):
     summed: frozenset[int] = frozenset()
     # Whether the input has picked slices of it, which may yet be matrices or a table's rows.
     picked: bool = False
+    # Whether it has been added to a frozen matrix, as in `W + A @ B`.
+    based: bool = False
 
 
 @dataclass(eq=False)
@@ -59,12 +62,14 @@ class Uses:
         self.held = {x: [Held(path, views.whole(x.shape))] for path, x in graph.params.items()}
         # The activations: all that depends on the input, or on a parameter that has been used.
         self.active: set[Node] = set()
+        self._params, self._weights = graph.params, computed_weights(graph)
         for node in graph.nodes:
             for side, operand in enumerate(node.inputs if node.live else ()):
                 for held in self.held.get(operand, ()) if operand.live else ():
                     self._step(held, node, side)
             used = any(u.kind not in ("preset", "unknown") for u in self.by_node(node))
             given = node.data or node.captured or used or not self.active.isdisjoint(node.inputs)
+            given = given and node not in self._weights
             if given and not any(not held.picked for held in self.held.get(node, ())):
                 self.active.add(node)
         for node in graph.outputs:
@@ -98,7 +103,7 @@ class Uses:
 
     def _step(self, held: Held, node: Node, side: int) -> None:
         op, others = node.op, [x for i, x in enumerate(node.inputs) if i != side and x.floating]
-        meets = not self.active.isdisjoint(others)
+        meets = node not in self._weights and not self.active.isdisjoint(others)
         if op in ops.MOVES or op in ops.COMPLEX or (op in ops.CLIPS and not meets):
             self._pass(held, node, side)
         elif op == "gather":
@@ -135,6 +140,8 @@ class Uses:
                 held = held._replace(multiplier=held.multiplier * scaled[1] * sign)
             return self._pass(held, node, side)
         view = views.moved(held.view, node, side)
+        if node.op in ops.SUMS and not other.trains and (held.summed or not other.learned):
+            held = held._replace(based=other.size == node.size)
         # A mask, a LoRA product or a weight's own norm leaves it a weight.
         masked = len(view.axes()) > 1 and not other.learned and not other.data
         if (held.summed or not view.is_repeated()) and (masked or not meets):
@@ -164,13 +171,17 @@ class Uses:
     def _dot(self, held: Held, node: Node, side: int) -> None:
         summed, batch, _ = ops.dot_axes(node, side)
         rivals = [x for x in self.held.get(node.inputs[1 - side], ()) if not x.picked]
-        if held.picked and rivals:
+        # A product on the way to a weight only measures it, as a power iteration does.
+        if (held.picked and rivals) or (node in self._weights and not rivals):
             return
         if not rivals or (not held.view.is_repeated() and rivals[0].view.is_repeated()):
             return self._product(held, node, side, summed, batch)
         # Two parameters meet. They are the factors of one matrix, or one is a table of queries.
         if not held.view.is_repeated():
-            self._pass(held._replace(summed=held.summed | held.view.axes(summed)), node, side)
+            # A view does not show an axis of length 1, such as that of LoRA at rank 1.
+            ones = {axis for axis, n in enumerate(self._params[held.path].shape) if n == 1}
+            axes = held.view.axes(summed) or ones
+            self._pass(held._replace(summed=held.summed | axes), node, side)
         if side == 0 or held.view.is_repeated():
             self._use("token", held, node, side).view = held.view
         else:
