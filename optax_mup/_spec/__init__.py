@@ -1,4 +1,4 @@
-"""What each parameter is, as a table by path. It is made from shapes, and never from values.
+"""What each parameter is, as a table by path.
 
 1. `trace/` fills the table from the forward pass, or else `names/` guesses it. An entry is a
    `Reading`.

@@ -173,7 +173,7 @@ def _spec(path: str, read: Reading, rule: Rule, step_scaling: StepScaling) -> Pa
     # Small targets shorten a head's steps but leave its bound, since later ones may be larger. And
     # a first layer needs room for its start, with steps as long as any other matrix takes.
     small = min(new.factor("targets"), 1.0)
-    step = small / new.factor("first_layer")
+    step = small / new.factor("first_layer") / new.factor("angles")
     return ParamSpec(
         path,
         shape,

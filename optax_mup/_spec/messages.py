@@ -13,7 +13,7 @@ from optax_mup._tables import some
 _INFER = "`layout=mup.infer_layout(forward, params, batch)`, which reads the forward pass"
 
 
-def _confirming(spec: ParamSpec) -> Rule:
+def confirming(spec: ParamSpec) -> Rule:
     """The rule that gives this spec's role, axes and pieces."""
     in_axes, out_axes = (x[0] if len(x) == 1 else x for x in (spec.in_axes, spec.out_axes))
     cut = len(spec.out_sizes) > 1 or spec.reading.doubt == "unknown_cut"
@@ -39,7 +39,7 @@ def _source(rules: Mapping[str, Rule], every: Mapping[str, ParamSpec]) -> str:
     # A pattern also matches the end of a longer path, which then needs its own reading back.
     for path, hit in match(Patterns(tuple(found.items())), list(every), {}).items():
         if path not in rules:
-            found[path] = Rule(frozen=False) if hit.frozen else _confirming(every[path])
+            found[path] = Rule(frozen=False) if hit.frozen else confirming(every[path])
     entries = [f"{pattern!r}: mup.{rule!r}" for pattern, rule in found.items()]
     return f"{{{entries[0]}}}" if len(entries) == 1 else "{\n    " + ",\n    ".join(entries) + "\n}"
 
@@ -61,7 +61,7 @@ def untrainable(dtypes: Mapping[str, Any], every: Mapping[str, ParamSpec]) -> Ty
 
 
 def unreadable(specs: Sequence[ParamSpec], every: Mapping[str, ParamSpec]) -> ValueError:
-    guesses = _source({spec.path: _confirming(spec) for spec in specs}, every)
+    guesses = _source({spec.path: confirming(spec) for spec in specs}, every)
     if any(spec.reading.traced for spec in specs):
         first = "The forward pass does not show what these parameters are:"
         last = f"Check these guesses, and pass them to `infer_layout`:\nrules={guesses}"
@@ -75,12 +75,28 @@ def unreadable(specs: Sequence[ParamSpec], every: Mapping[str, ParamSpec]) -> Va
     return ValueError("\n".join([first, *_by_reason(specs), last]))
 
 
+def contradicted(
+    faults: Mapping[str, str], rules: Mapping[str, Rule], every: Mapping[str, ParamSpec]
+) -> ValueError:
+    groups = collections.defaultdict(list)
+    for path, fault in faults.items():
+        groups[fault].append(f"{path!r} {every[path].shape}")
+    lines = [
+        "The layout does not agree with what the model does on this batch:",
+        *(f"- {some(paths)}: {fault}." for fault, paths in groups.items()),
+        "Pass these rules to `prepare`, after any others. If a reading is what you want, give it "
+        "`mup.Rule(checked=False)` instead.",
+        f"rules={_source(rules, every)}",
+    ]
+    return ValueError("\n".join(lines))
+
+
 def doubt_warning(specs: Sequence[ParamSpec]) -> str:
     """Empty if there is nothing to warn of."""
     if not (guessed := [spec for spec in specs if spec.reading.doubt]):
         return ""
     example = _source(
-        {guessed[0].path: _confirming(guessed[0])}, {spec.path: spec for spec in specs}
+        {guessed[0].path: confirming(guessed[0])}, {spec.path: spec for spec in specs}
     )
     return "\n".join(
         [

@@ -22,6 +22,7 @@ FactorKind = Literal[
     "beside_tied",
     # What the data ask. "author" also tells `initialize` to keep the values.
     "first_layer",
+    "angles",
     "author",
     "inputs",
     "outputs",

@@ -12,6 +12,7 @@ from optax_mup import _checks
 from optax_mup._spec.reading import Role
 
 Split: TypeAlias = int | Sequence[int] | Literal["heads"]
+_SWITCHES = ("frozen", "constrained", "checked")
 
 
 def _whole_numbers(name: str, value: Any) -> int | tuple[int, ...]:
@@ -46,6 +47,7 @@ class Rule:
       decay_multiplier: multiplies a ready optimizer's `weight_decay`. 0 turns that off.
       frozen: True for no update at all.
       constrained: False for steps with no clip, decay or sphere.
+      checked: False for `prepare` to accept this reading, whatever it measures.
     """
 
     role: Role | None = None
@@ -61,12 +63,13 @@ class Rule:
     decay_multiplier: float | None = None
     frozen: bool | None = None
     constrained: bool | None = None
+    checked: bool | None = None
 
     def __post_init__(self) -> None:
         # Fields become plain numbers and tuples, so that a rule can be hashed and written as JSON.
         for name, value in given(self).items():
             # Otherwise "false" in quotes would freeze a parameter.
-            if isinstance(value, bool | np.bool_) != (switch := name in ("frozen", "constrained")):
+            if isinstance(value, bool | np.bool_) != (switch := name in _SWITCHES):
                 raise TypeError(f"`{name}` must {'' if switch else 'not '}be true or false.")
             if name == "role":
                 _checks.choice(name, value, get_args(Role))

@@ -18,6 +18,7 @@ _CAUSES: dict[FactorKind, str] = {
     "tied": "logits tied at width {:g}",
     "beside_tied": "an input that the tied logits share",
     "first_layer": "room to start level on {:g} raw inputs",
+    "angles": "room for angles of size {:g}",
     "author": "its author's first values, which multiply raw inputs by {:g}",
     "inputs": "inputs of size {:g}",
     "outputs": "a first layer's outputs of size {:g}",

@@ -1,5 +1,6 @@
 """Finds where a model meets its data: the layers on raw inputs, and the outputs with a target."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from optax_mup._spec.trace import linear, ops
@@ -41,12 +42,16 @@ class Edges:
                 carries = node.floating and node.data
             if carries:
                 fed.add(node)
+        adapters = roles.structure.adapters
         self.raw: dict[str, Use] = {}
         self.partly_raw: dict[str, Use] = {}
         self.outputs: dict[str, Output] = {}
         for path, reading in roles.found.items():
             own = [use for use in uses.by_path[path] if use.kind == "product"]
-            if reading.role not in ("hidden", "head") or not own or own[0].held.summed:
+            if reading.role not in ("hidden", "head") or not own:
+                continue
+            # The factors of one matrix, as in LoRA, share their size between them.
+            if own[0].held.summed or own[0].node in adapters:
                 continue
             inputs = [use.operand for use in own if use.operand in uses.active] or [own[0].operand]
             if all(x and x not in deep and (x.data or x.captured or not x.learned) for x in inputs):
@@ -56,9 +61,9 @@ class Edges:
             if reading.role == "head" and (found := next(filter(None, map(self._output, own)), 0)):
                 self.outputs[path] = found
 
-    def biases(self, way: list[Node]) -> list[str]:
+    def biases(self, way: Iterable[Node]) -> list[str]:
         own = (use for node in way for use in self._roles.uses.by_node(node, "bias"))
-        return [use.path for use in own if use.path in self._roles.found]
+        return list(dict.fromkeys(use.path for use in own if use.path in self._roles.found))
 
     def is_periodic(self, use: Use) -> bool:
         """Whether its output is an angle, whose size gives a frequency."""

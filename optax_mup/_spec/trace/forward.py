@@ -11,7 +11,7 @@ from optax_mup._spec.trace.graph import Graph
 from optax_mup._trees import Flat, flatten, nnx_of
 
 
-def _is_array(x: Any) -> bool:
+def is_array(x: Any) -> bool:
     if isinstance(x, np.ndarray) and x.dtype.kind in "OSUM":
         # A column of texts or dates in a batch.
         return False
@@ -24,7 +24,7 @@ def _abstract(x: Any) -> Any:
     return x if known else jax.ShapeDtypeStruct(tuple(x.shape), x.dtype)
 
 
-def _has_value(x: Any) -> bool:
+def has_value(x: Any) -> bool:
     return not (isinstance(x, jax.ShapeDtypeStruct) or is_traced(x))
 
 
@@ -50,18 +50,18 @@ class Forward:
         definition, _, rest = nnx.split(params, nnx.Param, ...) if nnx else (None, None, None)
         # Anything but an array, such as a flag for training, reaches the function as it is.
         leaves, structure = jax.tree.flatten((rest, args))
-        self.arrays = list(filter(_is_array, leaves))
+        self.arrays = list(filter(is_array, leaves))
 
         def traced(weights: list[Any], arrays: list[Any]) -> list[Any]:
             given = iter(arrays)
-            rest, args = structure.unflatten(next(given) if _is_array(x) else x for x in leaves)
+            rest, args = structure.unflatten(next(given) if is_array(x) else x for x in leaves)
             model = self.flat.replace(dict(zip(self.flat.arrays, weights, strict=True)))
             outputs = function(nnx.merge(definition, model, rest) if nnx else model, *args)
-            return list(filter(_is_array, jax.tree.leaves(outputs)))
+            return list(filter(is_array, jax.tree.leaves(outputs)))
 
         groups = (self.flat.arrays.values(), self.arrays)
         self.jaxpr = jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups))
         self.graph = Graph(self.jaxpr, list(self.flat.arrays))
-        self.weights = {path: _value(x) for path, x in self.flat.arrays.items() if _has_value(x)}
-        known = all(map(_has_value, [*self.arrays, *self.jaxpr.consts]))
+        self.weights = {path: _value(x) for path, x in self.flat.arrays.items() if has_value(x)}
+        known = all(map(has_value, [*self.arrays, *self.jaxpr.consts]))
         self.values = list(map(_value, self.arrays)) if known else None

@@ -69,11 +69,11 @@ def infer_layout(
             f"`forward` must be a function of the parameters and a batch, such as `model.apply`, "
             f"got {type(forward).__name__}. The order is `infer_layout(forward, params, batch)`."
         )
-    return read_layout(Forward(forward, params, args), params, rules, scales, resize=False)
+    return read_layout(Forward(forward, params, args), params, rules, scales, prepared=False)
 
 
-def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, resize: bool) -> Layout:
-    """`resize` is that of `DataScales`."""
+def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared: bool) -> Layout:
+    """`prepared` says that the batch is real, and that the first layers may be fitted to it."""
     if isinstance(rules, Layout):
         raise TypeError("`rules` must be a dict of rules. Pass this layout's `rules` attribute.")
     flat, graph = traced.flat, traced.graph
@@ -88,9 +88,14 @@ def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, resize: 
     table = _table(outline(flat, params), roles, patterns)
     ruled = rules_by_path(table, patterns)
     factors = Factors(roles, {p: x.scale for p, x in ruled.items() if x.scale}) if scales else None
-    if factors:
-        found = {path: x._replace(factors=factors.of(path)) for path, x in roles.found.items()}
-        table |= found | DataScales(traced, roles, factors, found, resize).readings
+    found = {p: x._replace(factors=factors.of(p)) if factors else x for p, x in roles.found.items()}
+    data = DataScales(traced, roles, found)
+    if scales:
+        data.fit(resize=prepared)
+        table |= found
+    elif prepared:
+        data.fit_outputs()
+    table |= data.readings
     layout = from_table(rules, table, {}, "mup")
     # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)

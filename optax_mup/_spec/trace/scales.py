@@ -17,7 +17,6 @@ from jax import Array
 from optax_mup._spec.reading import Factor, FactorKind, Reading
 from optax_mup._spec.trace.edges import Edges
 from optax_mup._spec.trace.evaluate import Values, evaluate, rms, zeros_like
-from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.forward import Forward
 from optax_mup._spec.trace.graph import Node
 from optax_mup._spec.trace.roles import Roles
@@ -44,6 +43,10 @@ def _spread_rms(x: Any) -> Array:
     return jnp.where(jnp.min(x) < jnp.max(x), rms(x), 0)
 
 
+def _spreads(arrays: dict[str, Any]) -> dict[str, Array]:
+    return jax.tree.map(_spread_rms, arrays)
+
+
 def _measured(function: Callable[..., Any], *arguments: Any) -> dict[str, float]:
     """The sizes that `function` gives by path, but for those that are 0 or not finite."""
     # The values are at hand even if `infer_layout` is called inside a `jit`.
@@ -53,37 +56,34 @@ def _measured(function: Callable[..., Any], *arguments: Any) -> dict[str, float]
 
 
 class DataScales:
-    """`readings` are those that the data change. With `resize`, a first layer whose author left
-    inputs far from unit size as they are is drawn again to suit them.
-    """
+    """Adds factors to the readings of `table`. `readings` are those that have gained one."""
 
-    def __init__(
-        self,
-        forward: Forward,
-        roles: Roles,
-        factors: Factors,
-        table: dict[str, Reading],
-        resize: bool,
-    ) -> None:
-        self._forward, self._roles, self._factors, self._table = forward, roles, factors, table
-        self._edges = edges = Edges(roles)
+    def __init__(self, forward: Forward, roles: Roles, table: dict[str, Reading]) -> None:
+        self._forward, self._roles, self._table, self._edges = forward, roles, table, Edges(roles)
         self.readings: dict[str, Reading] = {}
+
+    def fit_outputs(self) -> None:
+        """For pretrained weights, whose first layers already suit their inputs."""
+        self._fit_targets(self._sizes({}))
+
+    def fit(self, resize: bool) -> None:
+        """With `resize`, a first layer that ignores how large its inputs are is drawn again."""
+        forward, edges = self._forward, self._edges
         first = {path: use for path, use in edges.raw.items() if self._is_first_layer(use)}
         given = {path: forward.weights[path] for path in first if path in forward.weights}
-        weights = _measured(lambda x: jax.tree.map(_spread_rms, x), given) if given else {}
+        weights = _measured(_spreads, given) if given else {}
         sizes = self._sizes(edges.raw | (edges.partly_raw if resize else {}))
         outputs = [
             self._first_layer(use, weights.get(path), sizes.get(f"in {path}"), resize)
             for path, use in first.items()
         ]
-        for path in table:
+        for path in self._table.keys() - first.keys():
             size = sizes.get(f"in {path}", 1)
-            if path not in first and (path in edges.raw or size > 1):
+            if path in edges.raw or size > 1:
                 self._add(path, "inputs", size, 1 / _unusual(size))
         if max(outputs, default=1) > _ORDINARY:
             self._after_large_inputs()
-        for path, output in edges.outputs.items():
-            self._fit_targets(path, output.biases, sizes.get(f"error {path}"))
+        self._fit_targets(sizes)
 
     def _add(self, path: str, kind: FactorKind, size: float, value: float) -> None:
         if value == 1 and kind != "author":
@@ -126,17 +126,22 @@ class DataScales:
         else:
             # However small the start, the layer must be able to reach outputs of unit size.
             wanted = _unusual(max(gain * size, 1)) / _unusual(size)
-        far = _unusual(size) != 1 and _unusual(gain * (size or 1)) != 1
-        if resize and size and far and not periodic:
+        far = size and _unusual(size) != 1 and _unusual(gain * size) != 1
+        redrawn = resize and far and not periodic
+        if redrawn and size:
             wanted = _unusual(max(min(gain, gain * size), 1)) / _unusual(size)
+        output = _unusual(max(wanted * (size or 1), 1))
+        # However large an angle is, a step should turn it by only a small part of a circle.
+        angles = output if periodic else 1
+        self._add(path, "angles", output, angles)
+        if redrawn and size:
             self._add(path, "inputs", size, wanted)
         elif chosen or wanted != 1:
-            self._add(path, "author", gain, wanted)
-        output = _unusual(max(wanted * (size or 1), 1))
-        for bias in self._edges.biases(self._factors.after(use)[2]):
+            self._add(path, "author", gain, wanted / angles)
+        for bias in self._edges.biases(self._roles.structure.linear_from(use.node)):
             if self._table[bias].role == "bias" and bias not in self.readings:
-                self._add(bias, "outputs", output, output)
-        return output
+                self._add(bias, "angles" if periodic else "outputs", output, output)
+        return output / angles
 
     def _known(self, weights: dict[str, Any], arrays: list[Any]) -> Values:
         graph = self._roles.graph
@@ -190,16 +195,13 @@ class DataScales:
         for path, size in _measured(sizes, forward.weights, forward.values).items():
             self._add(path, "inputs", size, 1 / _unusual(max(size, 1)))
 
-    def _fit_targets(self, path: str, biases: list[str], size: float | None) -> None:
-        if size is None:
-            return
-        # The size is that of the product alone, and the scale already cancels a small constant.
-        held = abs(self._edges.outputs[path].use.held.multiplier)
-        value = _unusual(size / held * self._constant(path))
-        self._add(path, "targets", size, value)
-        for bias in biases:
-            if bias not in self.readings:
-                self._add(bias, "targets", size, value)
+    def _fit_targets(self, sizes: dict[str, float]) -> None:
+        for path, (use, _, biases) in self._edges.outputs.items():
+            if size := sizes.get(f"error {path}"):
+                # The size is that of the product alone, and the scale cancels a small constant.
+                value = _unusual(size / abs(use.held.multiplier) * self._constant(path))
+                for own in (path, *(x for x in biases if x not in self.readings)):
+                    self._add(own, "targets", size, value)
 
 
 def _window(reading: Reading) -> int:
