@@ -8,6 +8,7 @@ import numpy as np
 
 from optax_mup._checks import is_traced
 from optax_mup._spec.trace.graph import Graph
+from optax_mup._spec.trace.plain import usual_primitives
 from optax_mup._trees import Flat, flatten, nnx_of
 
 
@@ -60,7 +61,8 @@ class Forward:
             return list(filter(is_array, jax.tree.leaves(outputs)))
 
         groups = (self.flat.arrays.values(), self.arrays)
-        self.jaxpr = jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups))
+        with usual_primitives():
+            self.jaxpr = jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups))
         self.graph = Graph(self.jaxpr, list(self.flat.arrays))
         self.weights = {path: _value(x) for path, x in self.flat.arrays.items() if has_value(x)}
         known = all(map(has_value, [*self.arrays, *self.jaxpr.consts]))

@@ -14,8 +14,9 @@ from jax.extend.core import Literal
 from optax_mup import _checks
 from optax_mup._spec.reading import Shape
 from optax_mup._spec.trace import constants
+from optax_mup._spec.trace.plain import without_refs
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "remat", "checkpoint"}
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "remat", "checkpoint"}
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"}
 _BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
 # The most entries of a closed-over array that are looked at, as of a scale for each head.
@@ -98,6 +99,7 @@ class Graph:
     """
 
     def __init__(self, closed: Any, paths: Sequence[str], runnable: bool = False) -> None:
+        closed = without_refs(closed)
         self.nodes: list[Node] = []
         self._runnable, self._custom, self._in_shard = runnable, False, False
         self._loops: tuple[Loop, ...] = ()
@@ -167,7 +169,7 @@ class Graph:
             outer, self._custom = self._custom, self._custom or op.startswith("custom_vjp")
             results = self._inline(next(params[key] for key in _BODIES if key in params), inputs)
             self._custom = outer
-            return results
+            return self._with_surrogates(results, inputs, avals) if op in _CUSTOM else results
         if op == "cond":
             sides = zip(*(self._inline(b, inputs[1:]) for b in params["branches"]), strict=True)
             pairs = zip(sides, avals, strict=True)
@@ -187,6 +189,24 @@ class Graph:
         for i, node in enumerate(results):
             node.params, node.equation, node.result = params, equation, i
             node.value = constants.fold(op, [x.value for x in inputs], params, avals[i])
+        return results
+
+    def _with_surrogates(
+        self, results: list[Node], inputs: list[Node], avals: list[Any]
+    ) -> list[Node]:
+        """A custom derivative may give a gradient where the forward pass shows none.
+
+        A spiking neuron's `x > 0` is such a case. Each such input becomes an operand of a node that
+        has the result's value. If their shapes differ, it is as opaque as a kernel.
+        """
+        for x in inputs:
+            if x.trains & ~functools.reduce(operator.or_, (y.trains for y in results), 0):
+                results = [
+                    self._add("surrogate" if x.shape == y.shape else "custom_call", [y, x], aval)
+                    if y.floating
+                    else y
+                    for y, aval in zip(results, avals, strict=True)
+                ]
         return results
 
     def _shard_map(self, equation: Any, inputs: list[Node]) -> list[Node]:

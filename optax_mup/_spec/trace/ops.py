@@ -26,6 +26,8 @@ NONLINEAR = SQUASHES | {
 CLIPS = {"max", "min", "clamp", "round", "floor"}
 COMPLEX = {"complex", "real", "imag", "conj"}
 ENTRYWISE = COPIES | SUMS | NONLINEAR | CLIPS | COMPLEX | {"mul", "div", "neg", "select_n"}
+# A step function or the like, whose custom derivative passes a gradient to its second operand.
+ENTRYWISE |= {"surrogate"}
 
 
 def is_kernel(node: Node) -> bool:

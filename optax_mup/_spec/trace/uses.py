@@ -104,7 +104,7 @@ class Uses:
     def _step(self, held: Held, node: Node, side: int) -> None:
         op, others = node.op, [x for i, x in enumerate(node.inputs) if i != side and x.floating]
         meets = node not in self._weights and not self.active.isdisjoint(others)
-        if op in ops.MOVES or op in ops.COMPLEX or (op in ops.CLIPS and not meets):
+        if op in ops.MOVES | ops.COMPLEX | {"surrogate"} or (op in ops.CLIPS and not meets):
             self._pass(held, node, side)
         elif op == "gather":
             self._gather(held, node)
