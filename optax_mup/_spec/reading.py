@@ -20,6 +20,7 @@ FactorKind = Literal[
     "depth",
     "tied",
     "beside_tied",
+    "normalised",
     # What the data ask. "author" also tells `initialize` to keep the values.
     "first_layer",
     "angles",

@@ -17,6 +17,7 @@ _CAUSES: dict[FactorKind, str] = {
     "depth": "a depth of {:g} residual branches",
     "tied": "logits tied at width {:g}",
     "beside_tied": "an input that the tied logits share",
+    "normalised": "a weight norm that leaves entries of size {:.4g}",
     "first_layer": "room to start level on {:g} raw inputs",
     "angles": "room for angles of size {:g}",
     "author": "its author's first values, which multiply raw inputs by {:g}",

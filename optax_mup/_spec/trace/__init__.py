@@ -6,4 +6,5 @@
 3. `structure.py` finds attention, residual streams, frozen layers and the last layer.
 4. `roles.py` makes a `Reading` of each parameter's uses. `outputs.py` finds its fused pieces.
 5. `factors.py` adds the muP factors, on the parameters that `sources.py` finds for them.
+   `normalised.py` finds the matrices on which a factor would cancel.
 """

@@ -1,4 +1,4 @@
-"""Finds attention: a product of two activations, whose softmax then weighs a third."""
+"""Finds attention: a product of two activations, whose softmax or sigmoid weighs a third."""
 
 import math
 from typing import NamedTuple
@@ -75,7 +75,7 @@ def find_attention(dot: Node, uses: Uses) -> Attention | None:
         return passes(node, operand) or (node.op == "div" and node.inputs[0] is operand)
 
     way = follow(dot, passes)
-    exps = [user for node in way for user in node.users if user.op in ("exp", "exp2")]
+    exps = [user for node in way for user in node.users if user.op in ("exp", "exp2", "logistic")]
     for exp in exps:
         if value := _weighed(follow(exp, normalises), uses):
             logits = max([dot, *filter(ops.constant_factor, way)], key=lambda x: x.order)

@@ -5,6 +5,7 @@ gradient. So a scale has the same effect as a constant that the model puts next 
 """
 
 import collections
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -16,7 +17,7 @@ from optax_mup._spec.trace.graph import Node
 from optax_mup._spec.trace.linear import soft_cap
 from optax_mup._spec.trace.outputs import Pieces
 from optax_mup._spec.trace.roles import Roles
-from optax_mup._spec.trace.sources import Source, find_sources, is_pretrained
+from optax_mup._spec.trace.sources import Source, find_sources, is_pretrained, relative_size
 from optax_mup._spec.trace.uses import Use
 
 # The sizes at which a model's usual attention scale, and its unscaled branches, are left as they
@@ -43,6 +44,8 @@ class Factors:
         # The factors that no parameter can hold.
         self.missed: list[str] = []
         self._cancel_constants()
+        for use in roles.normalised:
+            self._scale_normalised(use)
         structure = roles.structure
         for attention in structure.attentions.values():
             self._scale_attention(attention)
@@ -156,6 +159,29 @@ class Factors:
         for path, constant in constants.items():
             for piece in range(self._count(path)):
                 self._found[path, piece]["constant", _rounded(constant)] = 1 / constant
+
+    def _scale_normalised(self, use: Use) -> None:
+        """Moves a normalised matrix's constants to its gain, which also makes up for the norm."""
+        found, size = self._roles.normalised[use], relative_size(self._roles, use)
+        if use.path not in self._traced or use.operand is None:
+            return
+        for piece in range(self._count(use.path)):
+            self._found[use.path, piece].clear()
+        is_head = self._traced[use.path].role != "hidden"
+        # A cosine classifier's input has a length of 1, and not entries of that size.
+        if is_head and None in self._sources.get(use.operand, {}):
+            size *= self.size(use.operand) or 1
+        gain = next(iter(self._sources.get(found.node, ())), None)
+        if gain:
+            after = self.after(dataclasses.replace(use, node=found.node))[1]
+            constant = (min(after, 1.0) if is_head else after) * self._before(use, set())
+            entries = size if math.isnan(found.rms) else found.rms
+            self._found[gain.path, 0] = {
+                ("constant", _rounded(constant)): 1 / constant,
+                ("normalised", _rounded(entries)): 1 / size,
+            }
+        elif not (is_head or 0.5 < size < 2 or self._roles.structure.is_normed(found.node)):
+            self.missed.append(f"multiply the normalised {use.path!r} by {1 / size:.4g}")
 
     def _scale(self, node: Node, size: float, cause: _Cause) -> bool:
         """Scales the parameters behind an activation so that it has this size."""

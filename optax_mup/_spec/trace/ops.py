@@ -112,6 +112,14 @@ def is_one_hot(node: Node) -> bool:
     return node.op == "eq"
 
 
+def is_choice(node: Node) -> bool:
+    """Whether it is a one-hot, a softmax, or the first with the gradient of the second."""
+    node = origin(node)[-1]
+    if node.op in SUMS:
+        return any(map(is_one_hot, node.inputs))
+    return is_one_hot(node) or (node.op == "div" and node.inputs[0].op == "exp")
+
+
 def norm_size(node: Node) -> float | None:
     """If this is a norm's statistic, such as `rsqrt(mean(x²))`, the RMS that the norm gives x."""
     steps = ENTRYWISE - SQUASHES - {"mul", "square"} | MOVES | {"reduce_sum"}

@@ -7,6 +7,7 @@ from typing import Any
 from optax_mup._spec.reading import Reading, Role, Shape
 from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.graph import Graph, Node, ancestors
+from optax_mup._spec.trace.normalised import find_normalised
 from optax_mup._spec.trace.outputs import Output, Pieces, pieces
 from optax_mup._spec.trace.structure import Structure
 from optax_mup._spec.trace.uses import Use, Uses
@@ -48,6 +49,7 @@ class Roles:
       found: the readings, by path.
       unclear: for the other parameters, a guess whose reason says what stood in the way.
       opaque: those of `unclear` that enter a kernel, whose inside a jaxpr does not show.
+      normalised: the products whose matrix is divided by its own norm.
       unused: those of `found` that the outputs do not depend on at all.
     """
 
@@ -80,6 +82,12 @@ class Roles:
         readings, by_path = {path: self._read(path) for path in graph.params}, self.uses.by_path
         self.found = {path: reading for path, reading in readings.items() if not reading.doubt}
         self.unclear = {path: reading for path, reading in readings.items() if reading.doubt}
+        self.normalised = {
+            use: found
+            for use in every
+            if use.kind == "product"
+            if (found := find_normalised(use, graph.params[use.path], self.uses))
+        }
         self.opaque = [path for path in self.unclear if by_path[path][0].kind == "kernel"]
         trainable = {path: x for path, x in graph.params.items() if x.floating and x.size}
         self.unused = [path for path, node in trainable.items() if node not in self._reached]
@@ -116,7 +124,7 @@ class Roles:
         else:
             traced = self._added(shape, uses)
         direct = use.kind != "lookup" and use.node in self.structure.logits
-        if direct or (use.kind != "gain" and self.structure.only_squashed(use.node)):
+        if direct or (use.kind != "gain" and self.structure.only_squashed(use, shape)):
             reason = "a set value: it acts on logits, or on the input of `exp` or the like"
             return traced._replace(reason=reason, preset=True)
         return traced

@@ -5,10 +5,13 @@ large, `factors.py` doubles the scale of `w`. Sources pass through whatever is l
 afresh at each matrix, table and gain.
 """
 
+import math
 from typing import NamedTuple
 
+from optax_mup._spec.param import DEFAULT_SCALES
+from optax_mup._spec.reading import fan
 from optax_mup._spec.trace import ops
-from optax_mup._spec.trace.graph import Node
+from optax_mup._spec.trace.graph import Node, ancestors
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._spec.trace.uses import Use
 from optax_mup._spec.trace.views import Selection
@@ -29,6 +32,7 @@ Sources = dict[Use | None, Source]
 _PROPORTIONAL = ops.MOVES | ops.JOINS | ops.SUMS | ops.COMPLEX | ops.CLIPS
 _PROPORTIONAL |= {"neg", "gather", "reduce_sum", "sort", "tanh", "psum", "psum_invariant", "carry"}
 _PROPORTIONAL |= {"expm1", "all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute"}
+_CEILINGS = {"erfc": 2.0, "erf": 1.0, "tanh": 1.0, "logistic": 1.0}
 
 
 def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
@@ -38,6 +42,33 @@ def _joined(parts: list[Sources], factor: float = 1.0) -> Sources:
         if use not in found or found[use].multiplier < source.multiplier * factor:
             found[use] = source._replace(multiplier=source.multiplier * factor)
     return found
+
+
+def relative_size(roles: Roles, use: Use) -> float:
+    """The size of a normalised matrix at a gain of 1, over the size that muP asks for."""
+    fan_in, reading = fan(roles.graph.params[use.path].shape, use.ins), roles.found.get(use.path)
+    is_head = reading and reading.role != "hidden"
+    wanted = DEFAULT_SCALES["head"] / fan_in if is_head else fan_in**-0.5
+    rms = roles.normalised[use].rms
+    return abs(use.held.multiplier) if math.isnan(rms) else rms / wanted
+
+
+def _when_open(gate: Node, x: Node) -> float | None:
+    """The value of an activation function's own gate for a large `x`, if this is such a gate.
+
+    The exact GELU is `0.5 x erfc(-x / √2)`. Its gate opens to 2, so its 0.5 is no multiplier.
+    """
+    if scaled := ops.constant_factor(gate):
+        value = _when_open(scaled[0], x)
+        return value and value * scaled[1]
+    constants = [own.constant for own in gate.inputs if own.constant is not None]
+    if gate.op in ops.COPIES or (gate.op == "add" and constants):
+        value = _when_open(next(own for own in gate.inputs if own.constant is None), x)
+        return value and value + sum(constants)
+    near = ancestors([gate], lambda own: own.op in ops.ENTRYWISE and own.order > x.order)
+    if not any(x in own.inputs for own in near):
+        return None
+    return max(constants, default=None) if gate.op == "min" else _CEILINGS.get(gate.op)
 
 
 def is_pretrained(sources: Sources) -> bool:
@@ -54,6 +85,8 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         found = roles.found.get(use.path)
         return found is not None and not found.preset and not use.inner
 
+    normalised = {found.node: (use, found) for use, found in roles.normalised.items()}
+
     def made_at(node: Node) -> int:
         return max(use.node.order if use else 0 for use in known[node])
 
@@ -68,6 +101,9 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         # Otherwise one side is a gate, which is left as its author made it. The other side is the
         # one with more entries, or of two alike the one whose matrix came later.
         able = [x for x in (operands[:1] if node.op == "div" else operands) if x in known]
+        if len(able) == 1 and node.op == "mul":
+            gate = operands[operands[0] is able[0]]
+            return _joined([known[able[0]]], _when_open(gate, ops.origin(able[0])[-1]) or 1)
         return known[max(able, key=lambda x: (x.size, made_at(x)))] if able else None
 
     def of(node: Node) -> Sources | None:
@@ -77,6 +113,10 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         own: Sources = {use: Source(abs(use.held.multiplier)) for use in uses}
         if node in roles.structure.adapters or any(use.held.based for use in products):
             return {None: Source(1.0, frozen=True)}
+        if node in normalised:
+            use, found = normalised[node]
+            gain = found.gain if found.gain and adjustable(found.gain) else None
+            return {gain: Source(relative_size(roles, use))}
         if any(use.kind not in ("bias", "token") for use in uses):
             other = uses[0].operand if uses[0].kind == "gain" else None
             # The gain meets a norm's statistic. Batch norm's running one depends on no parameter.

@@ -4,7 +4,7 @@ import collections
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
-from optax_mup._spec.trace import ops, views
+from optax_mup._spec.trace import linear, ops, views
 from optax_mup._spec.trace.graph import Graph, Node
 from optax_mup._spec.trace.views import View
 from optax_mup._spec.trace.weights import computed_weights
@@ -86,13 +86,16 @@ class Uses:
     def by_node(self, node: Node, *kinds: Kind) -> list[Use]:
         return [use for use in self.at.get(node, ()) if not kinds or use.kind in kinds]
 
+    def add(self, use: Use) -> None:
+        self.by_path[use.path].append(use)
+        self.at[use.node].append(use)
+
     def _use(self, kind: Kind, held: Held, node: Node, side: int) -> Use:
         plain = kind not in ("kernel", "unknown") and node.op != "conv_general_dilated"
         view = views.moved(held.view, node, side) if plain else held.view
         others = (x for i, x in enumerate(node.inputs) if i != side)
         use = Use(kind, held, node, view, next(others, None), outs=view.axes())
-        self.by_path[held.path].append(use)
-        self.at[node].append(use)
+        self.add(use)
         return use
 
     def _pass(self, held: Held, node: Node, side: int) -> None:
@@ -148,16 +151,43 @@ class Uses:
             self._pass(held, node, side)
         if meets or view.is_repeated():
             sums = [x for x in node.users if x.op == "reduce_sum" and view.axes(x.params["axes"])]
+            if meets and not adds and self._codebook(held._replace(view=view), node, other):
+                return
             if meets and not adds and sums and len(node.users) == 1:
                 # A product written out as `sum(x[..., None] * w)`.
                 self._product(held._replace(view=view), sums[0], 0, list(sums[0].params["axes"]))
             else:
                 self._use("bias" if adds else "gain", held, node, side)
 
+    def _codebook(self, held: Held, node: Node, choice: Node) -> bool:
+        """Reads `sum(choice[..., None] * table)` as a lookup, if that is what `node` begins."""
+        view, rows = held.view, held.view.axes(i for i, n in enumerate(choice.shape) if n > 1)
+        while len(node.users) == 1 and node.users[0].op in ops.MOVES:
+            view = views.moved(view, node := node.users[0], 0)
+        features = held.view.axes() - rows
+        if [x.op for x in node.users] != ["reduce_sum"] or len(features) != 1:
+            return False
+        summed = view.axes(node.users[0].params["axes"])
+        if found := bool(summed) and summed <= rows and ops.is_choice(choice):
+            use = self._use("lookup", held._replace(view=view), node.users[0], 0)
+            use.ins, use.outs = rows, features
+        return found
+
+    def _is_experts(self, node: Node, left: set[int]) -> bool:
+        """Whether what a router has picked is an expert's parameter, and not a codebook's row.
+
+        An expert's vector is added to an activation or multiplies it. A code takes its place, or is
+        compared with it.
+        """
+        way = linear.follow(node, lambda x, _: x.op in ops.MOVES)
+        met = {x.op for own in way for x in own.users if len(ops.learned(x)) > 1}
+        return len(left) != 1 or ("sub" not in met and not met.isdisjoint(("add", "mul")))
+
     def _gather(self, held: Held, node: Node) -> None:
         indices, rows = node.inputs[1], held.view.axes(views.indexed_dims(node))
         left = views.moved(held.view, node, 0).axes()
-        routed = indices.learned or (indices.looped and indices.size == 1 and not indices.data)
+        routed = indices.learned and self._is_experts(node, left)
+        routed = routed or (indices.looped and indices.size == 1 and not indices.data)
         # Made-up tokens may all be equal, but they still have an axis of their own.
         fixed = indices.constant is not None and len(indices.shape) == 1
         if routed or fixed or not (rows - left or held.summed):
@@ -207,7 +237,7 @@ class Uses:
         kind: Kind = "unknown" if mixed else "window" if stack and free == [] else "product"
         if free and ops.is_one_hot(node.inputs[1 - side]) and ins:
             # A router's one-hot picks an expert's slice, and the input's picks a table's row.
-            if node.inputs[1 - side].learned:
+            if node.inputs[1 - side].learned and self._is_experts(node, outs):
                 return self._pass(held, node, side)
             kind = "lookup"
         use = self._use(kind, held, node, side)

@@ -57,6 +57,13 @@ class View(NamedTuple):
         dims = range(len(self.dims)) if dims is None else dims
         return any(not digit.axes for dim in dims for digit in self.dims[dim])
 
+    def meets(self, shape: Shape) -> bool:
+        """False if the array is a slice that lies wholly outside a parameter of this shape."""
+        for axis, start, digits in self.selection:
+            if start >= shape[axis] or start + sum((d.size - 1) * d.stride for d in digits) < 0:
+                return False
+        return True
+
     def arranged(self, dims: Iterable[int | None], shape: Shape) -> "View":
         """With these axes of its own, or None for a new one, resized to `shape`."""
         found = (() if dim is None else self.dims[dim] for dim in dims)

@@ -301,6 +301,7 @@ STREAMS = {
     "summed": (joining(lambda x, y, _: sum([x, y])), SIX, None),
     "scattered": (joining(lambda x, y, _: x.at[:, 1:].add(y[:, 1:])), SIX, None),
     "bias last": (joining(lambda x, y, b: x + y + b), SIX, SIX),
+    "gelu after the sum": (joining(lambda x, y, _: nn.gelu(x + y)), SIX, None),
     "elu": (joining(lambda x, y, _: x + nn.elu(y)), SIX, None),
 }
 
@@ -338,6 +339,7 @@ FORMS = {
     "turned by complex numbers": lambda q, k, v: (
         nn.softmax(dots(*(jnp.real(x * jnp.exp(1j * jnp.ones(K))) for x in (q, k)))) @ v
     ),
+    "by a sigmoid": lambda q, k, v: nn.sigmoid(dots(q, k) - 2) @ v,
     "a table of scales": lambda q, k, v: nn.softmax(q @ k.mT * np.full((T, 1), K**-0.5)) @ v,
 }
 
@@ -390,3 +392,118 @@ def test_a_shortcut_around_the_whole_model_is_no_depth():
 def test_made_up_tokens_inside_the_function_are_still_looked_up():
     found = scales(lambda p: tied(5)(p, jnp.ones((1, T), int)), shaped(*TIED))
     assert found == pytest.approx([1 / 5, 40 / D, 40 / D], 1e-5)
+
+
+def state_space(after, before=rms):
+    def branch(x, into, out, skip, *rest):
+        u = before(x)
+        state = lax.scan(lambda s, x: (0.9 * s + x,) * 2, jnp.zeros((T, D)), u @ into)[1]
+        return after(state @ out + skip * u, *rest)
+
+    return branch
+
+
+# The branch, and the scales of its parameters. The third is a vector, and the others are matrices.
+BRANCHES = {
+    "state space": (state_space(lambda y, w: nn.gelu(y) @ w), [1, 1, 1, SIX]),
+    "state space, no norm": (state_space(lambda y, w: nn.gelu(y) @ w, jnp.copy), [1, 1, 1, SIX]),
+    "state space, no matrix after": (state_space(nn.gelu), [1, SIX, SIX]),
+    "state space, nothing after": (state_space(dropout), [1, SIX, SIX]),
+    "exact gelu": (lambda x, w: nn.gelu(x @ w, approximate=False), [SIX]),
+    "tanh gelu": (lambda x, w: nn.gelu(x @ w), [SIX]),
+    "gelu by hand": (lambda x, w: (y := x @ w) * (1 + lax.erf(y / 2**0.5)) / 2, [SIX]),
+    "half a gelu": (lambda x, w: 0.5 * nn.gelu(x @ w, approximate=False), [2 * SIX]),
+    "hard swish": (lambda x, w: (y := x @ w) * nn.relu6(y + 3) / 6, [SIX]),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_block_is_one_branch_whatever_is_inside(name, scanned):
+    branch, expected = BRANCHES[name]
+
+    def unrolled(p, x):
+        x = x @ p[0]
+        for own in zip(*p[2:], strict=True):
+            x = x + branch(x, *own)
+        return x @ p[1]
+
+    params = shaped(*ENDS, *[STACK, STACK, VECTORS, STACK][: len(expected)])
+    found = scales(deep(branch) if scanned else unrolled, params, X)
+    assert found == pytest.approx([1, 8, *expected], 1e-5)
+
+
+@pytest.mark.parametrize(("new_input", "expected"), [(True, 1), (False, BASE_BRANCHES / T)])
+def test_a_python_loop_is_depth_unless_each_step_takes_new_input(new_input, expected):
+    def forward(p, x):
+        x = x @ p[0]
+        h = x.mean(1)
+        for t in range(T):
+            h = h + jnp.tanh(h + x[:, t if new_input else 0]) @ p[1]
+        return h @ p[2]
+
+    assert scales(forward, shaped(SQUARE, *ENDS), X) == pytest.approx([1, expected, 8])
+
+
+TIED_FORMS = {
+    "sampled": lambda h, table, t: h @ table[t[0]].T,
+    "the targets' rows": lambda h, table, t: jnp.sum(h * table[t], -1),
+    "stop_gradient": lambda h, table, t: h @ lax.stop_gradient(table).T,
+    "the first rows": lambda h, table, t: h @ table[:9].T,
+}
+
+
+@pytest.mark.parametrize("name", TIED_FORMS)
+def test_logits_are_tied_however_they_read_the_table(name):
+    def forward(p, t):
+        return TIED_FORMS[name](rms(5 * p[0][t] @ p[1]) * p[2], p[0], t)
+
+    found = scales(forward, shaped((V, D), SQUARE, (D,)), TOKENS)
+    assert found == pytest.approx([1 / 5, 1, 40 / D], 1e-5)
+
+
+def test_a_head_whose_output_a_scan_feeds_back():
+    def forward(p, x):
+        return lax.scan(lambda x, _: (jnp.tanh(x @ p[0]) @ p[1],) * 2, x, length=3)[1]
+
+    assert scales(forward, shaped((D, E), (E, D)), X) == [1, 8]
+
+
+@pytest.mark.parametrize(
+    "attention", [lambda q, k, v: nn.relu(dots(q, k)) @ v, lambda q, k, v: q @ (k.mT @ v)]
+)
+def test_attention_with_no_softmax_is_named_unless_it_is_normed(attention, recwarn):
+    def forward(p, x, after=jnp.copy):
+        return after(attention(*(x @ w for w in p[:3]))) @ p[3]
+
+    params = shaped(*[(D, K)] * 3, (K, V))
+    mup.infer_layout(forward, params, X)
+    assert "The attention of '0' has no softmax" in str(recwarn.pop().message)
+    mup.infer_layout(forward, params, X, rules={"0": {"scale": 1}})
+    mup.infer_layout(forward, params, X, rms)
+    assert not recwarn
+
+
+ARRAY_CONSTANTS = {
+    "on a table": (lambda p, t, c: (c * p[0][t]) @ p[1] @ p[2], "0"),
+    "on a weight": (lambda p, t, c: p[0][t] @ (p[1] / jnp.sqrt(c)) @ p[2], "1"),
+    "on a branch": (lambda p, t, c: ((x := p[0][t]) + c * mlp(x, p[1])) @ p[2], "1"),
+    "on attention": (
+        lambda p, t, c: nn.softmax((x := p[0][t]) @ p[1] @ x.mT * c) @ x @ p[2],
+        "1",
+    ),
+    "on the loss": (lambda p, t, c: c * jnp.sum(p[0][t] @ p[1] @ p[2]), None),
+    "a quantiser's": (lambda p, t, c: p[0][t] @ (jnp.round(p[1] / c) * c) @ p[2], None),
+}
+
+
+@pytest.mark.parametrize("name", ARRAY_CONSTANTS)
+def test_a_constant_that_is_passed_as_an_array_is_named(name, recwarn):
+    forward, path = ARRAY_CONSTANTS[name]
+    params = shaped((V, D), *ENDS)
+    mup.infer_layout(forward, params, TOKENS, jnp.float32(3))
+    if path:
+        assert f"among the arguments multiplies '{path}'," in str(recwarn.pop().message)
+    mup.infer_layout(forward, params, TOKENS, 3.0)
+    assert not recwarn

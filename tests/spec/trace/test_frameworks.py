@@ -175,6 +175,17 @@ def test_haiku_with_a_layer_stack():
     )
 
 
+def test_an_lstm_reads_the_same_with_its_gates_joined():
+    def read(cell):
+        model, x = nn.Sequential([nn.RNN(cell(F)), nn.Dense(V)]), jnp.ones((2, 3, D))
+        found = specs(model.apply, jax.eval_shape(model.init, KEY, x), x)
+        return {path: short(spec) for path, spec in found.items()}
+
+    found = read(nn.OptimizedLSTMCell)
+    assert found == read(nn.LSTMCell)
+    assert found["params/layers_0/cell/hf/bias"] == "bias >0 free"
+
+
 def test_linens_running_statistics_are_not_trained():
     model = nn.Sequential([nn.Embed(V, D), nn.BatchNorm(use_running_average=True), nn.Dense(V)])
     found = specs(model.apply, jax.eval_shape(model.init, KEY, TOKENS), TOKENS)

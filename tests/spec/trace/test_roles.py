@@ -181,6 +181,29 @@ def ensemble(x, first, bias, gain, second):
     return jax.vmap(lambda a, b, g, c: (rms(x @ a + b) * g) @ c)(first, bias, gain, second)
 
 
+def codebook(choose):
+    """Two groups of six codes, as in Wav2Vec2."""
+
+    def layer(x, table):
+        chosen = choose(x[..., :12].reshape(-1, 6)).reshape(B * T, 12)
+        return (chosen[:, :, None] * table).reshape(B * T, 2, 6, -1).sum(-2).reshape(B, T, -1)
+
+    return layer
+
+
+def nearest_code(pick):
+    def layer(x, w, table):
+        code = pick(table, jnp.argmax((z := x @ w) @ table.T, -1))
+        return z + lax.stop_gradient(code - z) + jnp.mean((code - lax.stop_gradient(z)) ** 2)
+
+    return layer
+
+
+def joined_gates(x, w, *biases):
+    i, f, g = jnp.split(x @ w + jnp.concatenate(biases), 3, -1)
+    return nn.sigmoid(f) * x + nn.sigmoid(i) * jnp.tanh(g)
+
+
 def qkv(parts):
     return lambda x, w: attend(*parts(x @ w))
 
@@ -438,6 +461,17 @@ CASES = {
     ),
     "positions": (lambda x, p: x + p[:T], (32, D), "embedding 0>1"),
     "one position": (lambda x, p: x[:, :1] + p[:1], (32, D), "embedding 0>1"),
+    "codebook": (codebook(lambda x: nn.one_hot(x.argmax(-1), 6)), (1, 12, F), "embedding 01>2"),
+    "soft codebook": (codebook(nn.softmax), (1, 12, F), "embedding 01>2"),
+    "nearest code": (nearest_code(lambda t, i: t[i]), (D, F), MATRIX, (V, F), "embedding 0>1"),
+    "nearest code, one-hot": (
+        nearest_code(lambda t, i: nn.one_hot(i, V) @ t),
+        *((D, F), MATRIX, (V, F), "embedding 0>1"),
+    ),
+    "joined gates": (
+        joined_gates,
+        *((D, 3 * D), "hidden 0>1 24+24+24", *[(D,), "bias >0 free"] * 2, (D,), BIAS),
+    ),
     "learned queries": (learned_queries, (T, F), "embedding 0>1", (F, D), MATRIX, (D, D), MATRIX),
 }
 

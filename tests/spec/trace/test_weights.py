@@ -197,3 +197,56 @@ def test_flax_layers_whose_state_is_an_argument(layer):
     params = state.pop("params")
     found = read(lambda p, state, x: Model().apply({"params": p, **state}, x), params, state, X)
     assert list(found.values()) == ["bias >0", MATRIX] * 2 + ["bias >0 free", HEAD]
+
+
+def norm(v, axis=None):
+    return jnp.sqrt(jnp.sum(v * v, axis, keepdims=True) + 1e-12)
+
+
+# The layer, the shape of its gain, and the gain's scale that gives entries of 1 / sqrt(fan-in).
+WEIGHT_NORMS = {
+    "by column": (lambda x, v, g: x @ (g * v / norm(v, 0)), (D,), 1),
+    "whole": (lambda x, v, g: x @ (v * (g / jnp.linalg.norm(v))), (), D**0.5),
+    "by row": (lambda x, v, g: x @ (v / norm(v, 1) * g), (F, 1), (D / F) ** 0.5),
+    "after the product": (lambda x, v, g: (x @ v) * (g / norm(v)[0]), (D,), D**0.5),
+    "the gain last": (lambda x, v, g: (x @ v) / norm(v)[0] * g, (D,), D**0.5),
+    "with constants": (lambda x, v, g: x @ (3 * g * (5 * v) / norm(5 * v, 0)) * 2, (D,), 1 / 6),
+    "standardised": (lambda x, v, g: x @ (g * (v - v.mean(0)) / v.std(0)), (D,), F**-0.5),
+    "as in an NFNet": (lambda x, v, g: x @ (g * v * lax.rsqrt(v.var(0) * F + 1e-4)), (D,), 1),
+    "spectral": (lambda x, v, g: x @ (g * spectral(v, np.ones(D))), (), 1),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHT_NORMS)
+@pytest.mark.parametrize("depth", [0, 6])
+def test_the_factors_of_a_normalised_matrix_go_on_its_gain(name, depth):
+    layer, shape, expected = WEIGHT_NORMS[name]
+
+    def forward(p, x):
+        x = x @ p[0]
+        for _ in range(depth or 1):
+            y = layer(nn.relu(x @ p[1]), p[2], p[3])
+            x = x + y if depth else jnp.tanh(y)
+        return x @ p[4]
+
+    found = scales(forward, shaped((D, D), (D, F), (F, D), shape, (D, V)), X)
+    assert found == pytest.approx([1, 1, 1, expected * (4 / depth if depth else 1), 8], 1e-5)
+
+
+@pytest.mark.parametrize(("unit", "expected"), [(False, 8 / D**0.5), (True, 8)])
+def test_a_normalised_head_starts_as_large_as_a_plain_one(unit, expected):
+    def forward(p, x):
+        x = x @ p[0]
+        return (x / norm(x, -1) if unit else x) @ (p[2] * p[1] / norm(p[1], 0))
+
+    assert scales(forward, shaped((D, D), (D, V), (V,)), X)[2] == pytest.approx(expected, 1e-5)
+
+
+def test_a_normalised_matrix_with_no_gain_is_named_unless_a_norm_follows():
+    def forward(p, x, after):
+        return after(x @ p[0] @ (p[1] / norm(p[1]))) @ p[2]
+
+    params = shaped((D, D), (D, F), (F, V))
+    assert scales(forward, params, X, rms) == [1, 1, 8]
+    with pytest.warns(UserWarning, match=f"normalised '1' by {F**0.5:.4g}"):
+        scales(forward, params, X, nn.relu)
