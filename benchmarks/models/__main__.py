@@ -1,6 +1,7 @@
-"""Checks `mup.infer_layout` leaf by leaf on other makers' models, and runs the manual's recipes."""
+"""Checks the layouts of other makers' models leaf by leaf, and runs the manual's recipes."""
 
 import argparse
+import collections
 import importlib
 import importlib.metadata
 import os
@@ -15,7 +16,7 @@ import numpy as np
 import optax
 
 import optax_mup as mup
-from benchmarks.models import recipes
+from benchmarks.models import recipes, wrong
 from benchmarks.models.expect import Model, mismatches
 
 # The file here, the maker's package, and the models.
@@ -34,19 +35,24 @@ TRAINED = {"bloom", "gemma", "dinov2", "gpt_oss", "griffin"}
 RECIPES = {"keras_recipe": recipes.keras, "fine_tuning_recipe": recipes.fine_tuning}
 
 
-def train(model: Model, layout: mup.Layout) -> tuple[str, list[str]]:
-    """Two steps from `initialize` must lower the loss and keep the bounds."""
-    params = mup.initialize(jax.random.key(1), jax.jit(model.init)(), layout=layout)
-    tx = mup.sso(0.02, layout=layout)
+def loss_of(model: Model) -> Any:
+    def loss(params: Any, *args: Any) -> jax.Array:
+        total = 0.0
+        for logits in jax.tree.leaves(model.forward(params, *args)):
+            labels = np.random.default_rng(1).integers(0, logits.shape[-1], logits.shape[:-1])
+            total += optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return jax.numpy.asarray(total)
 
-    def loss(params: Any) -> jax.Array:
-        logits = jax.tree.leaves(model.forward(params, *model.args))[0]
-        labels = np.random.default_rng(1).integers(0, logits.shape[-1], logits.shape[:-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return loss
+
+
+def train(model: Model, params: Any, layout: mup.Layout) -> tuple[str, list[str]]:
+    """Two steps must lower the loss and keep the bounds."""
+    tx, loss = mup.sso(0.02, layout=layout), loss_of(model)
 
     @jax.jit
     def step(params: Any, state: Any) -> tuple[Any, Any, jax.Array]:
-        value, grads = jax.value_and_grad(loss)(params)
+        value, grads = jax.value_and_grad(loss)(params, *model.args)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
@@ -54,14 +60,14 @@ def train(model: Model, layout: mup.Layout) -> tuple[str, list[str]]:
     params, state, _ = step(params, state)
     last = step(params, state)[2]
     worst = mup.norm_report(params, state, layout=layout).worst
-    wrong = [] if last < first else ["the loss did not fall"]
+    faults = [] if last < first else ["the loss did not fall"]
     if not worst <= 1.01:
-        wrong.append(f"a weight is at {worst:.3f} times its bound")
-    return f"loss {first:.3f} to {last:.3f}", wrong
+        faults.append(f"a weight is at {worst:.3f} times its bound")
+    return f"loss {first:.3f} to {last:.3f}", faults
 
 
-def check(name: str) -> tuple[str, list[str]]:
-    """The rest of a model's line, and what is wrong."""
+def check(name: str, mistakes: collections.Counter[Any] | None) -> tuple[str, list[str]]:
+    """The rest of a model's line, and what is wrong. Any `mistakes` are counted too."""
     file, package = MODELS[name]
     model = getattr(importlib.import_module(f"benchmarks.models.{file}"), name)()
     shapes = jax.eval_shape(model.init)
@@ -70,20 +76,28 @@ def check(name: str) -> tuple[str, list[str]]:
         layout = mup.infer_layout(model.forward, shapes, *model.args)
         seconds = time.perf_counter() - start
         specs = mup.resolve(shapes, layout=layout)
-    right, wrong = mismatches(model, specs)
+    right, faults = mismatches(model, specs)
     notes = [f"warning: {warning.message}" for warning in caught]
+    # This raises if the check by measurement gives a false alarm.
+    key, loss = jax.random.key(1), loss_of(model)
+    params, _, layout = mup.prepare(key, loss, jax.jit(model.init)(), *model.args, steps=100)
+    if mistakes is not None:
+        mistakes += wrong.count(loss, params, model.args, layout)
     if name in TRAINED:
-        losses, faults = train(model, layout)
-        notes, wrong = [losses, *notes], wrong + faults
+        losses, more = train(model, params, layout)
+        notes, faults = [losses, *notes], faults + more
     maker = f"{package} {importlib.metadata.version(package)}"
-    return f"{maker:22}{len(specs):7}{right:7}{seconds:9.2f}  {'; '.join(notes)}", wrong
+    return f"{maker:22}{len(specs):7}{right:7}{seconds:9.2f}  {'; '.join(notes)}", faults
 
 
 def main() -> int:
     known = [*MODELS, *RECIPES]
     parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
-    names = parser.parse_args().names or known
+    text = "also count the readings, wrong on purpose, that the check by measurement catches"
+    parser.add_argument("--wrong", action="store_true", help=text)
+    given = parser.parse_args()
+    names, mistakes = given.names or known, collections.Counter() if given.wrong else None
     if unknown := [name for name in names if name not in known]:
         parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(known)}")
     # Both are read when their package is imported.
@@ -94,12 +108,14 @@ def main() -> int:
     failed = []
     for name in names:
         try:
-            line, wrong = check(name) if name in MODELS else (RECIPES[name](), [])
+            line, faults = check(name, mistakes) if name in MODELS else (RECIPES[name](), [])
         except Exception:
-            line, wrong = "raised", traceback.format_exc().splitlines()
-        print(f"{name:20}{line}".rstrip(), *wrong, sep="\n    ", flush=True)
-        if wrong:
+            line, faults = "raised", traceback.format_exc().splitlines()
+        print(f"{name:20}{line}".rstrip(), *faults, sep="\n    ", flush=True)
+        if faults:
             failed.append(name)
+    if mistakes:
+        print(wrong.summary(mistakes))
     print(f"Failed: {', '.join(failed)}" if failed else f"All {len(names)} passed")
     return bool(failed)
 
