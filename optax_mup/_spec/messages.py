@@ -64,7 +64,9 @@ def unreadable(specs: Sequence[ParamSpec], every: Mapping[str, ParamSpec]) -> Va
     guesses = _source({spec.path: confirming(spec) for spec in specs}, every)
     if any(spec.reading.traced for spec in specs):
         first = "The forward pass does not show what these parameters are:"
-        last = f"Check these guesses, and pass them to `infer_layout`:\nrules={guesses}"
+        last = (
+            f"Check these guesses, and pass them to `prepare` or `infer_layout`:\nrules={guesses}"
+        )
     else:
         first = "Cannot tell from names what these parameters are:"
         last = (

@@ -22,7 +22,7 @@ Axis = Literal["summed", "output", "separate", "scanned", "absent", "unclear"]
 class Measured(NamedTuple):
     site: Site
     axes: dict[int, Axis]
-    # Whether what the parameter meets holds only zeros and ones, so that it picks rows.
+    # Whether what the parameter meets is a one-hot or a softmax, which picks rows.
     one_hot: bool = False
 
     def named(self, *kinds: Axis) -> tuple[int, ...]:
@@ -50,7 +50,8 @@ def read_axes(site: Site, halves: Halves | None) -> dict[int, Axis]:
 def _fits(spec: ParamSpec, traced: ParamSpec, measured: Measured) -> bool:
     site, named = measured.site, measured.named
     ins, outs, stack = set(spec.in_axes), set(spec.out_axes), set(spec.stack_axes)
-    if site.kind == "opaque":
+    # If no change had any effect, as below a quantiser's first step, nothing was learned.
+    if site.kind == "opaque" or (len(named("absent")) == len(measured.axes) > 1):
         return True
     if spec.role != "gain" and (ins | outs) & set(named("scanned")):
         return False
@@ -63,11 +64,15 @@ def _fits(spec: ParamSpec, traced: ParamSpec, measured: Measured) -> bool:
         case "gain":
             return multiplies
         case "bias":
-            return site.kind == "add" or (site.kind == "product" and not _meets_data(site))
+            return site.kind == "add" or (site.kind == "lookup" and not outs & set(named("absent")))
         case "embedding":
             if site.kind == "lookup":
                 return not outs & set(named("absent")) and not ins & set(named("output"))
-            return not multiplies or measured.one_hot or not _meets_data(site)
+            return (
+                not multiplies
+                or measured.one_hot
+                or (site.kind == "multiply" and not _meets_data(site))
+            )
     # A convolution's window may lie over padding, or spread out as in a transposed one.
     if site.is_convolution:
         return True
@@ -81,9 +86,21 @@ def _meets_data(site: Site) -> bool:
 
 def fits(spec: ParamSpec, traced: ParamSpec, sites: list[Measured]) -> bool:
     """`traced` is the parameter's spec without the user's rules. One site that fits is enough."""
-    if spec.reading.preset:
+    if spec.reading.preset or (spec.role == "bias" and not spec.constrained):
         return spec.role != "bias" or not any(map(_is_layer, sites))
+    if spec.role in ("embedding", "bias") and _stands_in(spec, sites):
+        return True
     return not sites or any(_fits(spec, traced, measured) for measured in sites)
+
+
+def _stands_in(spec: ParamSpec, sites: list[Measured]) -> bool:
+    """Whether it is the input of another matrix, as a table of learned queries is.
+
+    The first of LoRA's factors looks the same, but the data are then summed over its rows.
+    """
+    products = [x for x in sites if x.site.kind == "product"]
+    summed = {axis for x in products if _meets_data(x.site) for axis in x.named("summed")}
+    return not all(_meets_data(x.site) for x in products) and summed.isdisjoint(spec.in_axes)
 
 
 def _is_layer(measured: Measured) -> bool:

@@ -22,6 +22,8 @@ from optax_mup._tools.measured.sites import Site, is_lookup, scalars_after
 
 # A change as a share of the weights. It is large enough to pass through rounding and quantisation.
 _CHANGE = 0.25
+# The mean of a softmax over four or more choices is below this.
+_MOST_SHARE = 0.26
 
 
 class Halves(NamedTuple):
@@ -142,7 +144,8 @@ class Probes:
     def is_one_hot(self, site: Site) -> Array:
         assert site.other is not None
         x = self._real([site.other])[site.other].astype(jnp.float32)
-        return jnp.all((x == 0) | (x == jnp.max(x)))
+        soft = (jnp.min(x) >= 0) & (jnp.max(x) <= 1.01) & (jnp.mean(x) <= _MOST_SHARE)
+        return soft | jnp.all((x == 0) | (x == jnp.max(x)))
 
     def sizes(self, site: Site) -> Sizes:
         parameter, weight, known = site.way[0], site.way[-1], self._around(site)
