@@ -12,7 +12,7 @@ from optax_mup import _checks
 from optax_mup._recipe import recipe
 from optax_mup._rules.flat import Transformation
 from optax_mup._spec import Layout
-from optax_mup._spec.trace.forward import Forward, has_value, is_array
+from optax_mup._spec.trace.forward import Forward, has_value, is_array, value_of
 from optax_mup._spec.trace.infer import read_layout
 from optax_mup._tables import some
 from optax_mup._tools.initialize import initialize
@@ -34,6 +34,11 @@ def _require_key(key: Any) -> None:
         )
 
 
+@jax.jit
+def _have_nans(arrays: list[Any]) -> list[Array]:
+    return [jnp.isnan(x).any() for x in arrays]
+
+
 def _require_values(params: Any, batch: tuple[Any, ...]) -> None:
     arrays = {f"the parameter {path!r}": x for path, x in flatten(params).arrays.items()}
     for keys, x in jax.tree.leaves_with_path(batch):
@@ -46,13 +51,10 @@ def _require_values(params: Any, batch: tuple[Any, ...]) -> None:
             "model's own first values and a real batch, outside `jit`. With shapes alone, use "
             "`mup.infer_layout`, `mup.initialize` and `mup.recipe`."
         )
-    floats = {
-        name: x if isinstance(x, jax.Array) else jnp.asarray(x)
-        for name, x in arrays.items()
-        if jnp.issubdtype(x.dtype, jnp.inexact)
-    }
+    floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
     # An infinity may be a mask's, and does no harm if the loss and its gradient stay finite.
-    if bad := [name for name, x in floats.items() if jnp.isnan(x).any()]:
+    found = jax.device_get(_have_nans(list(map(value_of, floats.values()))))
+    if bad := [name for name, has_nan in zip(floats, found, strict=True) if has_nan]:
         raise ValueError(
             f"There is a NaN in {some(bad, 2)}. Drop or fill in such values first, and use a "
             "separate mask for any that the loss leaves out."

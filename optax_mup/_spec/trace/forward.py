@@ -29,7 +29,7 @@ def has_value(x: Any) -> bool:
     return not (isinstance(x, jax.ShapeDtypeStruct) or is_traced(x))
 
 
-def _value(x: Any) -> Any:
+def value_of(x: Any) -> Any:
     return x if isinstance(x, jax.Array | np.ndarray) else np.asarray(x)
 
 
@@ -64,6 +64,6 @@ class Forward:
         with usual_primitives():
             self.jaxpr = jax.make_jaxpr(traced)(*(list(map(_abstract, x)) for x in groups))
         self.graph = Graph(self.jaxpr, list(self.flat.arrays))
-        self.weights = {path: _value(x) for path, x in self.flat.arrays.items() if has_value(x)}
+        self.weights = {path: value_of(x) for path, x in self.flat.arrays.items() if has_value(x)}
         known = all(map(has_value, [*self.arrays, *self.jaxpr.consts]))
-        self.values = list(map(_value, self.arrays)) if known else None
+        self.values = list(map(value_of, self.arrays)) if known else None

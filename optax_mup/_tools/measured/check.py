@@ -107,8 +107,9 @@ def _not_finite(loss: float, broken: list[str]) -> str:
         what = f"The gradient of {some(list(map(repr, broken)))} is not finite"
         cause = "the square root or the norm of zeros, or a `where` that hides a NaN"
     else:
-        what, cause = f"The loss is {loss}", "a logarithm of 0, or a label or token out of range"
+        what = f"The loss is {loss}"
+        cause = "an infinity in the batch, a label or token out of range, or a logarithm of 0"
     return (
-        f"{what} on this batch, so nothing could be learned. Look in the model and the loss for "
+        f"{what} on this batch, so nothing could be learned. Look for "
         f"{cause}. `jax.config.update('jax_debug_nans', True)` shows where a NaN arises."
     )
