@@ -30,7 +30,7 @@ from optax_mup._rules.hyperball import hyperball_step
 from optax_mup._rules.momentum import average
 from optax_mup._rules.post_clip import clip_at, post_clip
 from optax_mup._rules.pre_decay import check_decay, pre_decay
-from optax_mup._rules.relative import room_to_grow, scale_by_first_norm
+from optax_mup._rules.relative import check_growth, room_to_grow, scale_by_first_norm
 from optax_mup._rules.renormalize import rescale
 from optax_mup._rules.rounding import is_half
 from optax_mup._rules.shrinking import Method, Shrinking
@@ -330,8 +330,7 @@ def fine_tune(
       >>> print(*(f"{updates[name][0] / params[name][0]:.3f}" for name in params))
       -0.010 -0.010
     """
-    if (times := _checks.known("growth", growth)) is not None and not times >= 1:
-        raise ValueError(f"`growth` must be at least 1, got {times:g}. Less would shrink weights.")
+    check_growth(growth)
     how = Shrinking(ns_dtype=_checks.ns_dtype(ns_dtype))
     rules = chain(
         averages(momentum, nesterov, adam_b1, adam_b2, mu_dtype, not_hidden),

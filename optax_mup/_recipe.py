@@ -51,7 +51,7 @@ def _in_own_units(spec: ParamSpec) -> ParamSpec:
     return dataclasses.replace(spec, scale=spec.scale * spec.recipe_factor, radius=radius)
 
 
-def _decayed(spec: ParamSpec) -> bool:
+def decayed(spec: ParamSpec) -> bool:
     return spec.hidden or spec.decay_multiplier is not None
 
 
@@ -59,7 +59,7 @@ def _default_rate(steps: int) -> float:
     return min(_RATE * (steps / _RATE_STEPS) ** _EXPONENTS["steps"], _RATE_CAP)
 
 
-def _schedule(steps: int, peak: Any) -> optax.Schedule:
+def rise_and_fall(steps: int, peak: Any) -> optax.Schedule:
     def rate(count: Any) -> Array:
         rise, fall = (count + 1) / (_WARMUP * steps), (steps - count) / ((1 - _WARMUP) * steps)
         # It comes back as slowly as it fell, so that a few steps too many hardly move the weights.
@@ -118,7 +118,7 @@ def recipe(
     steps = _checks.count("steps", steps)
     peak = _default_rate(steps) if learning_rate is None else learning_rate
     check_decay(peak, weight_decay)
-    rate = peak if callable(peak) else _schedule(steps, peak)
+    rate = peak if callable(peak) else rise_and_fall(steps, peak)
 
     def longest(spec: ParamSpec, count: Array, norm: Array) -> Array:
         decay = jnp.abs(at(weight_decay, count)) * decay_factors(spec, of_norms=True)
@@ -129,7 +129,7 @@ def recipe(
         whiten(ns_steps, ns_dtype),
         # `whiten` has sized the matrices' steps. This sizes those of Adam.
         scale_to_units(None, None, none, adam=not_hidden),
-        *descend(rate, weight_decay, None, _decayed, alone=False),
+        *descend(rate, weight_decay, None, decayed, alone=False),
         ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype)),
     )
     rules = with_stacks(guarded(max_grad_norm, rules))
