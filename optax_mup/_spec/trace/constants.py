@@ -25,7 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gt": np.greater,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
 }
-_KEEPS = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient"}
+_KEEPS = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "stop_gradient"}
 _KEEPS |= {"pvary", "sharding_constraint", "reshard"}
 
 

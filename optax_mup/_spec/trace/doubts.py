@@ -31,9 +31,9 @@ def doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) -> 
         f"the kernel cannot be read. {plain}": factors and kernels,
         f"No parameter was found to hold a muP factor, as after a norm with no gain. So the "
         f"model itself must {', and '.join(missed)}.": missed,
-        f"The attention of {some(other)} has no softmax, so it gets no muP factor. The product of "
-        "query and key should be divided by the head size. Give the query a `mup.Rule(scale=...)` "
-        "that does so, or `scale=1` if the model does.": other,
+        f"The attention of {some(other)} has no plain softmax, so it gets no muP factor. The "
+        "product of query and key should be divided by the head size. Give the query a "
+        "`mup.Rule(scale=...)` that does so, or `scale=1` if the model does.": other,
         f"A number among the arguments multiplies {some(unknown)}, and no muP factor allows for "
         "it. If it is a constant, pass a Python number. If it changes, confirm or correct the "
         "scale with `mup.Rule(scale=...)`.": unknown,

@@ -32,15 +32,18 @@ def _linear_start(node: Node, uses: Uses) -> Node:
 
 def adapter(use: Use, uses: Uses) -> list[Node]:
     """If this is LoRA's second factor on a frozen matrix, the results of both factors."""
-    if use.held.summed or use.operand is None:
-        return [use.node] if use.held.based else []
-    first = _linear_start(use.operand, uses)
-    if not uses.by_node(first, "product"):
+    if use.held.summed and use.held.based:
+        return [use.node]
+    first = use.node if use.held.summed else _linear_start(use.operand or use.node, uses)
+    if not (uses.by_node(first, "product") or is_frozen_product(first, uses)):
         return []
-    way = linear.follow(use.node, lambda x, operand: x.op in ops.MOVES | {"mul", "div", "select_n"})
-    sums = (user for node in way for user in node.users if user.op in ops.SUMS)
-    others = (_linear_start(x, uses) for node in sums for x in node.inputs if x not in way)
-    return [first, use.node] if any(is_frozen_product(x, uses) for x in others) else []
+    # A frozen product that is subtracted is a teacher's output, and no base.
+    way = linear.follow(
+        use.node, lambda x, y: x.op != "sub" and linear.is_linear(x, y, uses.active)
+    )
+    others = (x for node in way if node.op == "add" for x in node.inputs if x not in way)
+    based = any(is_frozen_product(_linear_start(x, uses), uses) for x in others)
+    return [first, use.node] if based else []
 
 
 def _is_inside_a_network(node: Node, seen: list[Node]) -> bool:

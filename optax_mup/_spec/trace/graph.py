@@ -184,7 +184,9 @@ class Graph:
                 return self._scan(params["body_jaxpr"], own, avals, Loop(math.inf))
             if op == "shard_map":
                 return self._shard_map(equation, inputs)
-        op = "copy" if op == "stop_gradient" and self._custom else op
+        # Left out, so that no pattern of neighbouring operations has to look past them.
+        if op == "copy" or (op == "stop_gradient" and self._custom):
+            return inputs
         results = [self._add(op, inputs, aval) for aval in avals]
         for i, node in enumerate(results):
             node.params, node.equation, node.result = params, equation, i

@@ -11,9 +11,14 @@ _PASSES = ops.MOVES | ops.JOINS | ops.SUMS | {"neg", "gather"}
 
 def soft_cap(node: Node) -> bool:
     """Whether this is the `tanh` of `c × tanh(x / c)`, which leaves a small x as it is."""
-    if node.op != "tanh" or len(node.users) != 1:
+    if node.op != "tanh":
         return False
-    before, after = ops.constant_factor(node.inputs[0]), ops.constant_factor(node.users[0])
+    first, last = node.inputs[0], node
+    while first.op in ops.MOVES:
+        first = first.inputs[0]
+    while len(last.users) == 1 and (last is node or last.op in ops.MOVES):
+        last = last.users[0]
+    before, after = ops.constant_factor(first), ops.constant_factor(last)
     return bool(before and after and math.isclose(before[1] * after[1], 1, rel_tol=0.02))
 
 

@@ -44,6 +44,11 @@ class _Sizes(dict[Node, _Size | None]):
     def _find(self, node: Node) -> _Size | None:
         if not (node.learned and node.inputs):
             return _Size(abs(node.constant or 1), 0)
+        # The singular values, and the largest of them.
+        if (node.op, node.result) == ("svd", 0) or node.op == "reduce_max":
+            size = self[node.inputs[0]]
+            spectral = size and (node.op == "svd" or math.isnan(size.factor))
+            return _Size(math.nan, size.power) if size and spectral else None
         # In a sum or a choice, a constant is only a guard against dividing by zero.
         given = [x for x in node.inputs if x.floating and x.constant is None]
         known = ops.DOTS | {"mul", "div", "reduce_sum", "pow", "integer_pow", *_POWERS}

@@ -6,7 +6,7 @@ from optax_mup._spec.trace.graph import Node, ancestors
 
 # The same entries in the same places.
 COPIES = {
-    *("convert_element_type", "copy", "copy_p", "name", "device_put", "reduce_precision"),
+    *("convert_element_type", "copy_p", "name", "device_put", "reduce_precision"),
     *("sharding_constraint", "layout_constraint", "reshard", "pvary", "pbroadcast"),
 }
 # The same entries in other places, or some of them.

@@ -53,10 +53,11 @@ def relative_size(roles: Roles, use: Use) -> float:
     return abs(use.held.multiplier) if math.isnan(rms) else rms / wanted
 
 
-def _when_open(gate: Node, x: Node) -> float | None:
+def _when_open(gate: Node, x: list[Node]) -> float | None:
     """The value of an activation function's own gate for a large `x`, if this is such a gate.
 
     The exact GELU is `0.5 x erfc(-x / √2)`. Its gate opens to 2, so its 0.5 is no multiplier.
+    `x` lists the activation's moved and scaled copies.
     """
     if scaled := ops.constant_factor(gate):
         value = _when_open(scaled[0], x)
@@ -65,8 +66,8 @@ def _when_open(gate: Node, x: Node) -> float | None:
     if gate.op in ops.COPIES or (gate.op == "add" and constants):
         value = _when_open(next(own for own in gate.inputs if own.constant is None), x)
         return value and value + sum(constants)
-    near = ancestors([gate], lambda own: own.op in ops.ENTRYWISE and own.order > x.order)
-    if not any(x in own.inputs for own in near):
+    near = ancestors([gate], lambda own: own.op in ops.ENTRYWISE and own.order > x[-1].order)
+    if not any(y in x for own in near for y in own.inputs):
         return None
     return max(constants, default=None) if gate.op == "min" else _CEILINGS.get(gate.op)
 
@@ -103,7 +104,7 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
         able = [x for x in (operands[:1] if node.op == "div" else operands) if x in known]
         if len(able) == 1 and node.op == "mul":
             gate = operands[operands[0] is able[0]]
-            return _joined([known[able[0]]], _when_open(gate, ops.origin(able[0])[-1]) or 1)
+            return _joined([known[able[0]]], _when_open(gate, ops.origin(able[0])) or 1)
         return known[max(able, key=lambda x: (x.size, made_at(x)))] if able else None
 
     def of(node: Node) -> Sources | None:
@@ -122,7 +123,8 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
             # The gain meets a norm's statistic. Batch norm's running one depends on no parameter.
             if other and (not other.learned or ops.norm_size(other)):
                 gained_statistics.add(node)
-            return own
+            # Where a matrix reads a table of queries, a factor on both would count twice.
+            return {use: source for use, source in own.items() if use.kind != "token"}
         operands = [x for x in ops.learned(node) if x in roles.uses.active and x.order < node.order]
         # A loop's running sum that starts from zeros has no size of its own.
         operands = [x for x in operands if x.op != "carry" or x.inputs[0].constant != 0]

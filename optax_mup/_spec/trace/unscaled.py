@@ -8,17 +8,17 @@ from optax_mup._spec.trace.roles import Roles
 
 
 def other_attention(roles: Roles, factors: Factors) -> list[str]:
-    """The first parameter of each `(q kᵀ) v` or `q (kᵀ v)` with no softmax and no norm after it."""
+    """The query of each `f(q kᵀ) v` or `q (kᵀ v)` that is no plain attention, and is not normed."""
     structure, found = roles.structure, []
 
-    def passes(node: Node, _: Node) -> bool:
-        return node.op in ops.MOVES | ops.ENTRYWISE - {"exp", "exp2"}
+    def passes(node: Node, operand: Node) -> bool:
+        return node.op in ops.MOVES | ops.ENTRYWISE and node.size <= operand.size
 
     for node in structure.nodes:
         pair = paired(node, roles.uses) if node.op in ops.DOTS else []
         if not pair or node in structure.attentions or not all(map(factors.source, pair)):
             continue
-        way = linear.follow(node, lambda x, operand: passes(x, operand) and x.size <= operand.size)
+        way = linear.follow(node, passes)
         for last in (x for own in way for x in own.users if x not in way and x.op in ops.DOTS):
             third = [x for x in paired(last, roles.uses) if x not in way and factors.source(x)]
             if third and not structure.is_normed(last):
@@ -42,6 +42,9 @@ def unknown_constants(roles: Roles, factors: Factors) -> list[str]:
                 held = [x.path for x in roles.uses.held.get(other, ())]
                 path = next(iter(held), "") or factors.source(other)
                 reading = roles.found.get(path)
+                # The constant of a LoRA is its author's, whichever way it is passed.
+                if any(use.node in structure.adapters for use in roles.uses.by_path.get(path, ())):
+                    continue
                 # On an output it is a weight in the loss, or the unit of the targets.
                 if reading and not reading.preset and (held or reading.role != "head"):
                     found.setdefault((argument, path), set()).add(node.op)

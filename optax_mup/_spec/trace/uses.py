@@ -67,7 +67,7 @@ class Uses:
             for side, operand in enumerate(node.inputs if node.live else ()):
                 for held in self.held.get(operand, ()) if operand.live else ():
                     self._step(held, node, side)
-            used = any(u.kind not in ("preset", "unknown") for u in self.by_node(node))
+            used = any(map(self._makes_activation, self.by_node(node)))
             given = node.data or node.captured or used or not self.active.isdisjoint(node.inputs)
             given = given and node not in self._weights
             if given and not any(not held.picked for held in self.held.get(node, ())):
@@ -85,6 +85,13 @@ class Uses:
 
     def by_node(self, node: Node, *kinds: Kind) -> list[Use]:
         return [use for use in self.at.get(node, ()) if not kinds or use.kind in kinds]
+
+    def _makes_activation(self, use: Use) -> bool:
+        # A norm over the rows of a table applies its gain to their statistics, and not yet to them.
+        other = use.operand
+        if use.kind in ("gain", "bias") and other and other.learned and other not in self.active:
+            return not use.view.is_repeated(i for i, n in enumerate(other.shape) if n > 1)
+        return use.kind not in ("preset", "unknown")
 
     def add(self, use: Use) -> None:
         self.by_path[use.path].append(use)

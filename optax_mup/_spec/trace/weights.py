@@ -38,13 +38,15 @@ def computed_weights(graph: Graph) -> set[Node]:
     applied: dict[Node, int] = {}
     # The products of two parameters, and what is made of them.
     factored: set[Node] = set()
+    # What has met an outside array of its own size, which may have been a batch of one.
+    merged: set[Node] = set()
     weights = []
     for node in (node for node in graph.nodes if node.learned and node.inputs):
         own, before, sides = 0, 0, _weight_sides(node)
         for x in node.inputs:
             before |= applied.get(x, 0)
         parts = [x for x in node.inputs if whole.get(x)]
-        if sides and len(parts) == 2 and not _is_outside(node):
+        if sides and len(parts) == 2 and merged.isdisjoint(parts):
             own = node.trains
             factored.add(node)
         elif sides or node.op == "conv_general_dilated":
@@ -55,9 +57,11 @@ def computed_weights(graph: Graph) -> set[Node]:
             parts = [x for x in parts if x.size >= node.size or node.op in ops.JOINS]
             if not factored.isdisjoint(parts):
                 factored.add(node)
+            fixed = [ops.origin(x)[-1] for x in node.inputs if _is_outside(x) and not x.trains]
+            if not merged.isdisjoint(parts) or any(x.size >= node.size for x in fixed):
+                merged.add(node)
             # With one example, `x + positions` looks like `W + change`, but it has other uses too.
-            shifts = node.op in ops.SUMS or node.op in ("concatenate", "stack")
-            shifts = shifts and any(_is_outside(x) and not x.trains for x in node.inputs)
+            shifts = fixed and node.op in ops.SUMS | {"concatenate", "stack"}
             for x in parts if not shifts or node in factored or _only_multiplies(node) else ():
                 own |= whole[x]
         applied[node] = before

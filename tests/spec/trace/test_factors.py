@@ -167,6 +167,11 @@ CASES = {
         [1, 1, 1, 8, STOCK],
     ),
     "query norm, no gain": (attention(rms), ATTENTION, [1, 1, STOCK, 8]),
+    "learned queries": (
+        lambda p, x: nn.softmax(dots(jnp.tile(p[0], (2, 1, 1)) @ p[1], x @ p[2])) @ x @ p[3],
+        [(T, D), (D, K), (D, K), (D, V)],
+        [1, STOCK, 1, 8],
+    ),
     "keys first": (keys_first, [(D, K), (D, K), (D, V)], [STOCK, 1, 8]),
     "fused": (fused, [(D, 3 * D), (3 * D,), (D, V)], [(STOCK, 1, 1), STOCK, 8]),
     "joined": (joined, [SQUARE] * 3 + [(D, V)], [STOCK, 1, 1, 8]),
@@ -339,6 +344,9 @@ FORMS = {
     "turned by complex numbers": lambda q, k, v: (
         nn.softmax(dots(*(jnp.real(x * jnp.exp(1j * jnp.ones(K))) for x in (q, k)))) @ v
     ),
+    "capped, with copies": lambda q, k, v: (
+        nn.softmax(50 * jnp.tanh(jnp.copy(dots(q, k) / 50).astype(jnp.float16)).astype(q.dtype)) @ v
+    ),
     "by a sigmoid": lambda q, k, v: nn.sigmoid(dots(q, k) - 2) @ v,
     "a table of scales": lambda q, k, v: nn.softmax(q @ k.mT * np.full((T, 1), K**-0.5)) @ v,
 }
@@ -409,7 +417,7 @@ BRANCHES = {
     "state space, no norm": (state_space(lambda y, w: nn.gelu(y) @ w, jnp.copy), [1, 1, 1, SIX]),
     "state space, no matrix after": (state_space(nn.gelu), [1, SIX, SIX]),
     "state space, nothing after": (state_space(dropout), [1, SIX, SIX]),
-    "exact gelu": (lambda x, w: nn.gelu(x @ w, approximate=False), [SIX]),
+    "exact gelu": (lambda x, w: nn.gelu((x @ w)[:, ::-1], approximate=False), [SIX]),
     "tanh gelu": (lambda x, w: nn.gelu(x @ w), [SIX]),
     "gelu by hand": (lambda x, w: (y := x @ w) * (1 + lax.erf(y / 2**0.5)) / 2, [SIX]),
     "half a gelu": (lambda x, w: 0.5 * nn.gelu(x @ w, approximate=False), [2 * SIX]),
@@ -471,15 +479,20 @@ def test_a_head_whose_output_a_scan_feeds_back():
 
 
 @pytest.mark.parametrize(
-    "attention", [lambda q, k, v: nn.relu(dots(q, k)) @ v, lambda q, k, v: q @ (k.mT @ v)]
+    "attention",
+    [
+        lambda q, k, v: nn.relu(dots(q, k)) @ v,
+        lambda q, k, v: q @ (k.mT @ v),
+        lambda q, k, v: nn.softmax(jnp.sin(dots(q, k))) @ v,
+    ],
 )
-def test_attention_with_no_softmax_is_named_unless_it_is_normed(attention, recwarn):
+def test_attention_of_another_form_is_named_unless_it_is_normed(attention, recwarn):
     def forward(p, x, after=jnp.copy):
         return after(attention(*(x @ w for w in p[:3]))) @ p[3]
 
     params = shaped(*[(D, K)] * 3, (K, V))
     mup.infer_layout(forward, params, X)
-    assert "The attention of '0' has no softmax" in str(recwarn.pop().message)
+    assert "The attention of '0' has no plain softmax" in str(recwarn.pop().message)
     mup.infer_layout(forward, params, X, rules={"0": {"scale": 1}})
     mup.infer_layout(forward, params, X, rms)
     assert not recwarn

@@ -167,6 +167,15 @@ def learned_queries(x, latents, q, k):
     return attend(heads(query), heads(x @ k), heads(x))
 
 
+def normed_queries(x, latents, gain, q, k):
+    """The norm is written as Keras writes it."""
+    inverse = lax.rsqrt(latents.var(-1, keepdims=True) + 1e-6) * gain
+    normed = jnp.broadcast_to(
+        latents * inverse - latents.mean(-1, keepdims=True) * inverse, (B, T, F)
+    )
+    return attend(heads(normed @ q), heads(x @ k), heads(x))
+
+
 def standardised(x, w, gain):
     return x @ (gain * (w - w.mean(0)) / w.std(0))
 
@@ -471,6 +480,10 @@ CASES = {
     "joined gates": (
         joined_gates,
         *((D, 3 * D), "hidden 0>1 24+24+24", *[(D,), "bias >0 free"] * 2, (D,), BIAS),
+    ),
+    "normed queries": (
+        normed_queries,
+        *((T, F), "embedding 0>1", (F,), GAIN, (F, D), MATRIX, (D, D), MATRIX),
     ),
     "learned queries": (learned_queries, (T, F), "embedding 0>1", (F, D), MATRIX, (D, D), MATRIX),
 }

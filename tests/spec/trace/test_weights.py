@@ -29,7 +29,7 @@ KEY, MATRIX, HEAD, RANK = jax.random.key(0), "hidden 0>1", "head 0>1", 2
 
 
 def filled(shapes):
-    return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes)
+    return jax.tree.map(lambda x: jnp.asarray(np.ones(x.shape, x.dtype)), shapes)
 
 
 def kept(where, forward, params, fixed, batch, reader=read):
@@ -50,6 +50,7 @@ PLACES = ["argument", "closure", "batch in a closure", "both in closures", "froz
 LORA = {
     "merged": lambda x, w, a, b: x @ (w + 2 * a @ b),
     "apart": lambda x, w, a, b: x @ w + w[0] + 2 * (x @ a @ b),
+    "the factors merged": lambda x, w, a, b: x @ (a @ b) + w[0] + x @ w,
     "quantised": lambda x, w, a, b: x @ (w.astype(jnp.int8) * w[:1] + a @ b).astype(jnp.bfloat16),
 }
 
@@ -147,6 +148,19 @@ CASES = {
         [(F,), (1,)],
         [MATRIX, HEAD],
     ),
+    "LoRA's constant as an array": (
+        lambda p, w, x: x @ (w[0] + w[1] * p[0] @ p[1]),
+        FACTORS,
+        [(D, F), ()],
+        [MATRIX, MATRIX],
+    ),
+    "a frozen first factor": (
+        lambda p, w, x: x @ w[0] + x @ w[1] @ p[0],
+        FACTORS[1:],
+        [(D, F), (D, RANK)],
+        [MATRIX],
+    ),
+    "a teacher": (lambda p, w, x: x @ p[0] @ p[1] - x @ w[0], BODY, [(D, 3)], [MATRIX, HEAD]),
     "a frozen head": (lambda p, w, x: nn.gelu(x @ p[0]) @ w[0], BODY[:1], BODY[1:], [MATRIX]),
     "into a frozen model": (lambda p, w, x: rms(x @ p[0]) @ w[0], BODY[:1], BODY[1:], [MATRIX]),
     "a frozen critic": (
@@ -213,6 +227,7 @@ WEIGHT_NORMS = {
     "with constants": (lambda x, v, g: x @ (3 * g * (5 * v) / norm(5 * v, 0)) * 2, (D,), 1 / 6),
     "standardised": (lambda x, v, g: x @ (g * (v - v.mean(0)) / v.std(0)), (D,), F**-0.5),
     "as in an NFNet": (lambda x, v, g: x @ (g * v * lax.rsqrt(v.var(0) * F + 1e-4)), (D,), 1),
+    "by an SVD": (lambda x, v, g: x @ (g * v / jnp.linalg.norm(v, 2)), (), 1),
     "spectral": (lambda x, v, g: x @ (g * spectral(v, np.ones(D))), (), 1),
 }
 
