@@ -98,7 +98,8 @@ def prepare(
       batch: the other arguments of `loss`, with real and typical values.
       steps: the number of updates in the whole run.
       rules: as for `Layout`. They override what is read, and are checked too.
-      pretrained: True keeps every value, and builds an optimizer for fine-tuning.
+      pretrained: True keeps every value, and builds an optimizer for fine-tuning in full or with
+        LoRA. That takes `growth`, as `fine_tune` does, in place of `radius`.
       options: further arguments of `recipe`, such as `learning_rate`.
 
     Raises:
@@ -135,7 +136,7 @@ def prepare(
     layout = read_layout(forward, params, rules, scales=not pretrained, prepared=True)
     if pretrained:
         check_layout(forward, forward.weights, layout, scales=False)
-        return params, *fine_tuning(steps, params, layout, **options)
+        return params, *fine_tuning(steps, params, layout, forward, **options)
     params = initialize(key, params, radius=_FIRST_RADIUS, layout=layout)
     check_layout(forward, flatten(params).arrays, layout, scales=True)
     return params, recipe(steps, layout=layout, **options), layout

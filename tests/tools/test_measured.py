@@ -103,7 +103,10 @@ def test_a_reading_that_the_user_insists_on_is_accepted():
     [
         (lambda x, w, c: c * (x @ w), mup.Rule(scale=0.02)),
         (lambda x, w, c: x @ (w / c), mup.Rule(scale=50)),
-        (lambda x, w, c: x @ jnp.sin(w), mup.Rule("hidden", in_axes=(0,), out_axes=(1,))),
+        (
+            lambda x, w, c: x @ jnp.sin(w),
+            mup.Rule("hidden", in_axes=(0,), out_axes=(1,), constrained=True),
+        ),
     ],
     ids=["a factor in an array", "a divisor in an array", "a kernel through a function"],
 )

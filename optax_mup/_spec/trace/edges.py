@@ -58,7 +58,9 @@ class Edges:
                 self.raw[path] = own[0]
             elif inputs[0] in fed:
                 self.partly_raw[path] = own[0]
-            if reading.role == "head" and (found := next(filter(None, map(self._output, own)), 0)):
+            if reading.role == "head" and (
+                found := next(filter(None, map(self._output, own)), None)
+            ):
                 self.outputs[path] = found
 
     def biases(self, way: Iterable[Node]) -> list[str]:
@@ -84,6 +86,6 @@ class Edges:
         # A network may add its input to its output, and only then meet the target.
         errors = [x for x in sums if len(linear.follow(x, passes).keys() & sums) == 1]
         squashed = any(x.op in ops.SQUASHES - {"softplus"} for node in way for x in node.users)
-        if squashed or not errors or any(x.in_shard for x in (use.node, *errors)):
+        if squashed or not errors:
             return None
         return Output(use, errors, self.biases(way))

@@ -1,13 +1,18 @@
-"""Computes the values of a graph's nodes. A loop whose body is written out takes its first step."""
+"""Computes the values of a graph's nodes.
 
-from collections.abc import Iterable, Mapping
+A loop whose body is written out takes its first step. Inside a `shard_map`, a value is an array
+that passes for replicated, while each device holds its own part in it.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from optax_mup._spec.trace.graph import Node
+from optax_mup._spec.trace.graph import Manual, Node
 
 Values = dict[Node, Any]
 
@@ -18,17 +23,29 @@ def rms(x: Any) -> jax.Array:
 
 def zeros_like(node: Node) -> jax.Array:
     """With the node's dtype, and its sharding on Explicit mesh axes."""
-    return ad.zeros_like_aval(node.aval)
+    return jnp.zeros(node.shape, node.aval.dtype) if node.manual else ad.zeros_like_aval(node.aval)
 
 
 def operands(node: Node) -> list[Node]:
-    """What a node's value is computed from. A `shard_map` runs whole, on the arrays given to it."""
-    if node.op == "shard" and node.equation:
-        return node.params["operands"]
     return node.inputs[:1] if node.op == "carry" else node.inputs
 
 
+def _by_parts(manual: Manual, function: Callable[..., Any], split: Any, join: Any) -> Any:
+    mesh, axes = manual
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=split, out_specs=join, axis_names=axes, check_vma=False
+    )
+
+
 def _bind(node: Node, given: list[Any]) -> list[Any]:
+    if not node.manual:
+        return _call(node, *given)
+    if node.op == "pvary":
+        return given
+    return _by_parts(node.manual, functools.partial(_call, node), jax.P(), jax.P())(*given)
+
+
+def _call(node: Node, *given: Any) -> list[Any]:
     primitive = node.equation.primitive
     # Older versions of JAX return the functions among the parameters separately.
     found = primitive.get_bind_params(node.equation.params)
@@ -44,6 +61,9 @@ def compute(node: Node, given: list[Any]) -> Any:
     match node.op:
         case "given":
             return node.params["value"]
+        case "shard":
+            split, join = (node.params.get(key, jax.P()) for key in ("split", "join"))
+            return _by_parts(node.params["by"], lambda x: x, split, join)(given[0])
         case "select_n":
             return jax.lax.select_n(*given)
         case "softplus":
@@ -56,10 +76,7 @@ def compute(node: Node, given: list[Any]) -> Any:
 
 
 def evaluate(wanted: Iterable[Node], known: Mapping[Node, Any]) -> Values:
-    """`known`, which holds the graph's inputs, with `wanted` and all that they are made from.
-
-    None of `wanted` may be `in_shard`.
-    """
+    """`known`, which holds the graph's inputs, with `wanted` and all that they are made from."""
     values, needed, waiting = dict(known), set[Node](), list(wanted)
     while waiting:
         if (node := waiting.pop()) not in needed and node not in values:

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +34,11 @@ class Loop:
     scanned: list["Node"] = field(default_factory=list)
 
 
+class Manual(NamedTuple):
+    mesh: Any
+    axes: frozenset[str]
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """One array, and the operation that makes it."""
@@ -50,8 +55,8 @@ class Node:
     equation: Any = None
     result: int = 0
     loops: tuple[Loop, ...] = ()
-    # Whether it is one device's part, inside a `shard_map`.
-    in_shard: bool = False
+    # The `shard_map` that it is in, so that it is only one device's part.
+    manual: Manual | None = None
     # Its type, as JAX has it.
     aval: Any = None
     # What it depends on: parameters, the arguments, arrays that the function closes over, a loop's
@@ -68,6 +73,10 @@ class Node:
     # Whether the outputs have a gradient for it, and the nodes through which they have.
     live: bool = False
     users: list["Node"] = field(default_factory=list)
+
+    @property
+    def in_shard(self) -> bool:
+        return self.manual is not None
 
     @property
     def size(self) -> int:
@@ -101,7 +110,8 @@ class Graph:
     def __init__(self, closed: Any, paths: Sequence[str], runnable: bool = False) -> None:
         closed = without_refs(closed)
         self.nodes: list[Node] = []
-        self._runnable, self._custom, self._in_shard = runnable, False, False
+        self._runnable, self._custom = runnable, False
+        self._manual: Manual | None = None
         self._loops: tuple[Loop, ...] = ()
         self.inputs = [self._add("input", [], var.aval) for var in closed.jaxpr.invars]
         self.params = dict(zip(paths, self.inputs, strict=False))
@@ -122,7 +132,7 @@ class Graph:
         floating = jnp.issubdtype(dtype, jnp.number if rounded else jnp.inexact)
         shape = tuple(getattr(aval, "shape", ()))
         node = Node(op, params, inputs, shape, len(self.nodes), floating, loops=self._loops)
-        node.in_shard, node.aval = self._in_shard, aval
+        node.manual, node.aval = self._manual, aval
         for source in inputs:
             node.learned |= source.learned
             node.data |= source.data
@@ -212,16 +222,15 @@ class Graph:
         return results
 
     def _shard_map(self, equation: Any, inputs: list[Node]) -> list[Node]:
-        body = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
-        outer, self._in_shard = self._in_shard, True
-        pairs = zip(inputs, body.invars, strict=True)
-        parts = self._inline(body, [self._add("shard", [x], v.aval) for x, v in pairs])
-        self._in_shard = outer
-        pairs = zip(parts, equation.outvars, strict=True)
-        results = [self._add("shard", [x], v.aval, operands=inputs) for x, v in pairs]
-        for i, node in enumerate(results):
-            node.equation, node.result = equation, i
-        return results
+        params, outer = equation.params, self._manual
+        body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
+        axes = frozenset(a for v in body.invars for a in v.aval.sharding.mesh.manual_axes)
+        self._manual = manual = Manual(outer.mesh if outer else params["mesh"], axes)
+        given = zip(inputs, body.invars, params["in_specs"], strict=True)
+        parts = [self._add("shard", [x], v.aval, by=manual, split=spec) for x, v, spec in given]
+        made = zip(self._inline(body, parts), equation.outvars, params["out_specs"], strict=True)
+        self._manual = outer
+        return [self._add("shard", [x], v.aval, by=manual, join=spec) for x, v, spec in made]
 
     def _scan(self, body: Any, inputs: list[Node], avals: list[Any], loop: Loop) -> list[Node]:
         """Writes the body once. What is scanned over has one axis fewer inside it."""

@@ -100,5 +100,5 @@ def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared
     # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)
     if notes := doubts(roles, factors, ruled):
-        warnings.warn(" ".join(notes), stacklevel=2)
+        warnings.warn(" ".join(notes), stacklevel=3)
     return layout

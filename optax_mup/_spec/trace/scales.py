@@ -79,7 +79,8 @@ class DataScales:
         ]
         for path in self._table.keys() - first.keys():
             size = sizes.get(f"in {path}", 1)
-            if path in edges.raw or size > 1:
+            use = edges.raw.get(path) or edges.partly_raw.get(path)
+            if (path in edges.raw or size > 1) and use not in self._roles.normalised:
                 self._add(path, "inputs", size, 1 / _unusual(size))
         if max(outputs, default=1) > _ORDINARY:
             self._after_large_inputs()
@@ -102,7 +103,9 @@ class DataScales:
         reading, output = self._table[use.path], self._roles.outputs.get(use)
         attends = output and not {"query", "key"}.isdisjoint(output.places)
         plain = all(factor.kind == "constant" for factor in reading.factors)
-        return reading.role == "hidden" and plain and not attends
+        return (
+            reading.role == "hidden" and plain and not attends and use not in self._roles.normalised
+        )
 
     def _first_layer(
         self, use: Use, weight: float | None, size: float | None, resize: bool
@@ -157,10 +160,10 @@ class DataScales:
         Every matrix counts as zeros here, so that only the data are left.
         """
         forward, outputs = self._forward, self._edges.outputs
-        nodes = {p: x.operand for p, x in inputs.items() if x.operand and not x.operand.in_shard}
+        nodes = {p: x.operand for p, x in inputs.items() if x.operand}
         if forward.values is None or not (nodes or outputs):
             return {}
-        products = [x for x in self._roles.structure.products if not x.in_shard]
+        products = self._roles.structure.products
         matrices = {path for path, x in self._table.items() if x.in_axes and x.role != "gain"}
 
         def sizes(weights: dict[str, Any], arrays: list[Any]) -> dict[str, Array]:
@@ -184,7 +187,7 @@ class DataScales:
         nodes = {
             path: uses.by_path[path][0].operand for path in heads if path not in self._edges.raw
         }
-        nodes = {path: x for path, x in nodes.items() if x and not x.in_shard}
+        nodes = {path: x for path, x in nodes.items() if x}
         if forward.values is None or len(forward.weights) < len(self._roles.graph.params):
             return
 
@@ -200,7 +203,10 @@ class DataScales:
             if size := sizes.get(f"error {path}"):
                 # The size is that of the product alone, and the scale cancels a small constant.
                 value = _unusual(size / abs(use.held.multiplier) * self._constant(path))
-                for own in (path, *(x for x in biases if x not in self.readings)):
+                # A matrix that the model normalises has its size from a gain.
+                norm = self._roles.normalised.get(use)
+                sized = [norm.gain.path] if norm and norm.gain else [] if norm else [path]
+                for own in (*sized, *(x for x in biases if x not in self.readings)):
                     self._add(own, "targets", size, value)
 
 

@@ -1,5 +1,6 @@
 """Refuses a layout that the measurements contradict, with a rule for each parameter."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,8 @@ def _fault(
         text = f"read as {_read_as(spec)}, but {claims.in_words(telling)}"
         if trusted and not traced.reading.preset and claims.fits(traced, traced, sites):
             return _Fault(text, messages.confirming(traced))
-        return _Fault(text, claims.as_rule(telling))
+        bounded = True if traced.reading.preset else None
+        return _Fault(text, dataclasses.replace(claims.as_rule(telling), constrained=bounded))
     if not (scales and trusted) or spec.reading.preset:
         return None
     if claims.loses_factor(spec, sizes):

@@ -24,8 +24,7 @@ def _distinct(sites: list[Site]) -> list[Site]:
 
     def can_probe(site: Site) -> bool:
         arrays = [x for x in (site.way[-1], site.other, site.end) if x]
-        reachable = not any(x.in_shard for x in (*arrays, *site.sides))
-        return reachable and all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in arrays)
+        return all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in arrays)
 
     few = len(found) <= _MOST_SITES
     return [site if few and can_probe(site) else site._replace(kind="opaque") for site in found]

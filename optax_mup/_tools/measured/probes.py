@@ -43,11 +43,19 @@ class Sizes(NamedTuple):
     follows: Any
 
 
-def noise(shape: tuple[int, ...], seed: int) -> Array:
+def _index(like: Array, axis: int) -> Array:
+    """Each entry's place along this axis, sharded as `like` is on Explicit mesh axes."""
+    places = lax.broadcasted_iota(
+        jnp.uint32, [n if a == axis else 1 for a, n in enumerate(like.shape)], axis
+    )
+    return jnp.zeros_like(like, jnp.uint32) + places
+
+
+def noise(like: Array, seed: int) -> Array:
     """Uniform, with an RMS of 1. It is a hash of the index, which compiles faster than a PRNG."""
-    x = jnp.full(shape, seed, jnp.uint32)
-    for axis in range(len(shape)):
-        x = (x + lax.broadcasted_iota(jnp.uint32, shape, axis)) * np.uint32(0x9E3779B1)
+    x = jnp.full_like(like, seed, jnp.uint32)
+    for axis in range(like.ndim):
+        x = (x + _index(like, axis)) * np.uint32(0x9E3779B1)
         x ^= x >> 15
     x = x * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -56,7 +64,7 @@ def noise(shape: tuple[int, ...], seed: int) -> Array:
 
 def opened(x: Array, seed: int) -> Array:
     """Small noise in place of all zeros, behind which a change to another parameter would hide."""
-    return jnp.where(jnp.any(x != 0), x, (0.01 * noise(x.shape, seed)).astype(x.dtype))
+    return jnp.where(jnp.any(x != 0), x, (0.01 * noise(x, seed)).astype(x.dtype))
 
 
 def long_axes(node: Node) -> list[int]:
@@ -74,8 +82,8 @@ def signature(site: Site) -> Hashable:
 
 
 def _changed(weight: Array, mask: Any = True) -> Array:
-    change = _CHANGE * rms(weight) * noise(weight.shape, 1)
-    return weight + jnp.where(mask, change, 0).astype(weight.dtype)
+    change = _CHANGE * rms(weight) * noise(weight, 1)
+    return weight + (mask * change).astype(weight.dtype)
 
 
 def _overlap(a: Array, b: Array) -> Array:
@@ -98,10 +106,16 @@ class Probes:
         self._values = evaluate(nodes, self._values)
         return {node: self._values[node] for node in nodes}
 
-    def _noise_for(self, node: Node, seed: int) -> Array:
+    def _noise_like(self, x: Array, seed: int) -> Array:
+        own = noise(x, seed).astype(x.dtype)
+        return sharding.sharded_like(own, x) if self._auto_mesh else own
+
+    def _noise_for(self, node: Node) -> Array:
         """The real activation may be zeros in places, which would hide what the layer reads."""
-        x = zeros_like(node) + noise(node.shape, seed).astype(node.aval.dtype)
-        return sharding.sharded_like(x, self._real([node])[node]) if self._auto_mesh else x
+        # Only Auto mesh axes need the forward pass, to say how the noise is sharded.
+        return self._noise_like(
+            self._real([node])[node] if self._auto_mesh else zeros_like(node), 2
+        )
 
     def _around(self, site: Site) -> Values:
         """The parameter and the other arrays of its expression. Every look-up takes slice 0."""
@@ -114,7 +128,7 @@ class Probes:
         rest = [x for x in site.node.inputs if x not in (*site.way, other) and x not in known]
         known |= self._real(rest)
         end = site.way[-1] if site.kind == "add" else site.end
-        x = self._noise_for(other, 2) if other and site.kind != "add" else None
+        x = self._noise_for(other) if other and site.kind != "add" else None
         reads = other and x is not None and _is_plain(other) and _is_plain(end)
 
         def effect(mask: Array) -> tuple[Array, Array]:
@@ -128,13 +142,12 @@ class Probes:
             if not reads:
                 return change(x), jnp.zeros(())
             output, backward = jax.vjp(change, x)
-            return output, backward(jnp.zeros_like(output) + noise(end.shape, 3))[0]
+            return output, backward(self._noise_like(output, 3))[0]
 
         def along(which: Array) -> Halves:
-            shape = parameter.shape
-            index = [lax.broadcasted_iota(jnp.int32, shape, a) for a in long_axes(parameter)]
+            index = [_index(known[parameter], axis) for axis in long_axes(parameter)]
             # 0, 1, 1, 0, 1, 0, 0, 1, and so on, so that a strided slice also has both halves.
-            mask = lax.population_count(lax.select_n(which, *index)) % 2 == 0
+            mask = lax.population_count(sum(x * (which == i) for i, x in enumerate(index))) % 2 == 0
             (a, a_reads), (b, b_reads) = effect(mask), effect(~mask)
             present = jnp.any(a != 0) & jnp.any(b != 0)
             return Halves(present, _overlap(a, b), _overlap(a_reads, b_reads))
@@ -155,9 +168,10 @@ class Probes:
 
         value = known[parameter]
         before = used(value)
-        change = used(_changed(value)) - before
+        changed = _changed(value)
+        change = used(changed) - before
         # Entries that a mask or padding holds still say nothing of the multiplier.
-        multiplier = rms(change) / jnp.sqrt(jnp.mean(change != 0)) / (_CHANGE * rms(value))
+        multiplier = rms(change) / jnp.sqrt(jnp.mean(change != 0)) / rms(changed - value)
         multiplier /= math.prod(x[1] for x in map(ops.constant_factor, site.way) if x)
         for node, power in scalars_after(site):
             multiplier *= rms(self._real([node])[node]) ** power

@@ -41,14 +41,14 @@ def is_lookup(node: Node) -> bool:
 
 
 def _sum_after(node: Node) -> Node | None:
-    while len(node.users) == 1 and node.users[0].op in ops.MOVES - {"collected", "shard"}:
+    while len(node.users) == 1 and node.users[0].op in ops.MOVES - {"collected"}:
         node = node.users[0]
     return node.users[0] if [x.op for x in node.users] == ["reduce_sum"] else None
 
 
 def _kind(node: Node, weight: Node, others: list[Node], is_matrix: bool) -> Kind | None:
     """None if nothing is met, so that the result is just another form of the parameter."""
-    if node.in_shard or ops.is_kernel(node):
+    if ops.is_kernel(node):
         return "opaque"
     if is_lookup(node):
         return "lookup"
@@ -73,7 +73,7 @@ def _may_be_weight(kind: Kind, node: Node, weight: Node, others: list[Node]) -> 
         return False
     if kind == "product" or node.op in ("concatenate", "stack"):
         return not any(x.data or x.captured for x in others)
-    copied = (x for x in ops.origin(weight) if x.op != "scanned")
+    copied = (x for x in ops.origin(weight) if x.op not in ("scanned", "shard"))
     return node.size <= min(x.size for x in (weight, *copied))
 
 
@@ -107,7 +107,7 @@ def find_sites(parameter: Node) -> list[Site]:
 def scalars_after(site: Site) -> list[tuple[Node, int]]:
     """The numbers that multiply a layer's output but are not constants, each with its power."""
     node, found = site.end, []
-    while len(node.users) == 1 and not node.users[0].in_shard:
+    while len(node.users) == 1:
         (user,) = node.users
         others = [x for x in user.inputs if x is not node]
         if user.op == "mul" or (user.op == "div" and user.inputs[0] is node):

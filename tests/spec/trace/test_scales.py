@@ -57,7 +57,11 @@ def test_large_inputs_that_join_a_later_layer_are_fitted_there_too():
         joined = jnp.concatenate([jnp.tanh(x @ p["first"]), x], -1)
         return jnp.mean((jnp.tanh(joined @ p["second"]) @ p["last"] - y) ** 2)
 
-    params = {"first": weights()["first"], "second": ref.gaussian(40, 32), "last": np.ones((32, 1))}
+    params = {
+        "first": weights()["first"],
+        "second": ref.gaussian(40, 32),
+        "last": ref.gaussian(32, 1),
+    }
     new, _, _ = mup.prepare(KEY, loss, params, 1000 * X, Y, steps=10)
     assert 0.2 < ref.rms(1000 * X @ new["second"][32:]) < 1
 
