@@ -236,7 +236,42 @@ def vision_transformer() -> Task:
     return Task(lambda key: model.init(key, data(key, 1)[0]), loss, data, 3e-3, batch=64)
 
 
+def house_prices() -> Task:
+    """Columns in units of their own, such as square feet and years, and the error in dollars."""
+    model = mlp(1)
+    means = np.float32([1800, 3, 2, 40, 8000, 0.5, 12, 6e4])
+    spreads = np.float32([600, 1, 0.7, 20, 3000, 0.3, 6, 2e4])
+
+    def data(key: Array, size: int) -> tuple[Array, ...]:
+        x = jax.random.normal(key, (size, 8))
+        return means + spreads * x, 3e5 * jnp.exp(0.3 * teacher(x))
+
+    def loss(params: Any, x: Array, y: Array) -> Array:
+        return jnp.mean(jnp.abs(model.apply(params, x) - y))
+
+    return Task(lambda key: model.init(key, data(key, 1)[0]), loss, data, 1e-2)
+
+
+class _Forecaster(nn.Module):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return nn.Dense(4)(nn.RNN(nn.GRUCell(32))(x[..., None])[:, -1])
+
+
+def forecast() -> Task:
+    """A recurrent network continues two waves, of some tens around a level of 50."""
+
+    def data(key: Array, size: int) -> tuple[Array, ...]:
+        height, speed, phase = jax.random.uniform(key, (3, size, 2, 1))
+        series = 50 + jnp.sum(30 * height * jnp.sin(speed * jnp.arange(20) + 7 * phase), 1)
+        return series[:, :16], series[:, 16:]
+
+    return _regression(_Forecaster(), data, 1e-1, batch=64)
+
+
 TASKS = [
     *(siren, fourier_features, large_targets, small_targets, large_inputs, small_inputs),
     *(diffusion, value_function, contrastive, vision_transformer),
+    # These two had no part in the design.
+    *(house_prices, forecast),
 ]
