@@ -63,6 +63,13 @@ def test_the_examples_run_learn_and_keep_their_bounds(page):
             assert names["check"].passed, names["check"]
 
 
+@pytest.mark.slow
+def test_the_manuals_resumed_run_is_the_unbroken_one(tmp_path):
+    exec(blocks(ROOT / "docs/training.md")[0], names := {})
+    names["folder"] = tmp_path
+    assert names["train"](names["STEPS"])[-1] == names["losses"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_names_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):

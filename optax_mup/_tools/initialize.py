@@ -57,7 +57,7 @@ def initialize(
 
     Matrices of zeros and sine tables are kept, unless every matrix is constant. With a layout from
     `infer_layout`, a gain that holds a muP factor starts at that factor, and other values that the
-    model's author set on purpose are kept too.
+    model's author set on purpose are kept too, such as a first layer of unusual size.
 
     Example:
       >>> import jax, jax.numpy as jnp, optax_mup as mup

@@ -88,7 +88,7 @@ def prepare(
 
     It reads the model as `infer_layout` does, draws its weights with `initialize`, and builds the
     `recipe`. It also runs the model on the batch, to fit the first and last layers to the data and
-    to check the layout by measurement. Call it outside `jit`.
+    to check the layout by measurement. Call it outside `jit`, and in every process of a run.
 
     Args:
       key: for the new weights.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_mup._checks import is_traced
@@ -26,11 +27,14 @@ def _abstract(x: Any) -> Any:
 
 
 def has_value(x: Any) -> bool:
-    return not (isinstance(x, jax.ShapeDtypeStruct) or is_traced(x))
+    if isinstance(x, jax.ShapeDtypeStruct) or is_traced(x):
+        return False
+    # A donated array keeps only its shape.
+    return not (isinstance(x, jax.Array) and x.is_deleted())
 
 
 def value_of(x: Any) -> Any:
-    return x if isinstance(x, jax.Array | np.ndarray) else np.asarray(x)
+    return x if isinstance(x, jax.Array | np.ndarray) else jnp.asarray(x)
 
 
 class Forward:

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from optax_mup._spec.amend import rules_by_path
 from optax_mup._spec.layout import Layout, from_table, rules_for
 from optax_mup._spec.names.read import Outline, outline, read_names
@@ -38,8 +40,10 @@ def infer_layout(
 ) -> Layout:
     """Reads every parameter's role from `forward(params, *args)`, and puts the model in muP.
 
-    It traces the function once, and needs only shapes and no names. Give the result to `initialize`
-    and to the optimizer, and `describe` shows what was read. It fits this tree at this size alone.
+    It traces the function once, and needs only shapes and no names. If it has the values of the
+    parameters and of a batch, and there is one process, it also fits the first and last layers to
+    the data's scale. Give the result to `initialize` and to the optimizer, and `describe` shows what
+    was read. It fits this tree at this size alone. `prepare` does all of that, and checks it.
 
     Args:
       forward: returns the model's outputs or its loss. Bind any keyword arguments to it with
@@ -69,7 +73,11 @@ def infer_layout(
             f"`forward` must be a function of the parameters and a batch, such as `model.apply`, "
             f"got {type(forward).__name__}. The order is `infer_layout(forward, params, batch)`."
         )
-    return read_layout(Forward(forward, params, args), params, rules, scales, prepared=False)
+    traced = Forward(forward, params, args)
+    if jax.process_count() > 1:
+        # Measuring would need every process, and this may be called in just one.
+        traced.weights, traced.values = {}, None
+    return read_layout(traced, params, rules, scales, prepared=False)
 
 
 def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared: bool) -> Layout:

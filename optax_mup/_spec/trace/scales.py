@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
 from optax_mup._spec.reading import Factor, FactorKind, Reading
 from optax_mup._spec.trace.edges import Edges
@@ -52,6 +53,8 @@ def _measured(function: Callable[..., Any], *arguments: Any) -> dict[str, float]
     # The values are at hand even if `infer_layout` is called inside a `jit`.
     with jax.core.eval_context():  # pyright: ignore[reportAttributeAccessIssue]
         found = jax.device_get(jax.jit(function)(*arguments))
+        # Each process may have a batch of its own, but all must have one layout.
+        found = multihost_utils.broadcast_one_to_all(found)
     return {path: float(x) for path, x in found.items() if 0 < x < math.inf}
 
 
