@@ -42,8 +42,8 @@ def infer_layout(
 
     It traces the function once, and needs only shapes and no names. If it has the values of the
     parameters and of a batch, and there is one process, it also fits the first and last layers to
-    the data's scale. Give the result to `initialize` and to the optimizer, and `describe` shows what
-    was read. It fits this tree at this size alone. `prepare` does all of that, and checks it.
+    the data's scale. Give the result to `initialize` and to the optimizer, and `describe` shows
+    what was read. It fits this tree at this size alone. `prepare` does all of that, and checks it.
 
     Args:
       forward: returns the model's outputs or its loss. Bind any keyword arguments to it with

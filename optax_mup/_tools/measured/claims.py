@@ -149,7 +149,9 @@ def off_by(spec: ParamSpec, traced: ParamSpec, sizes: Sizes | None) -> float:
         # A large number on a head's output gives the targets' units, or a temperature.
         multiplier = 1 if traced.reading.factor("targets") != 1 else min(multiplier, 1)
     plain = DEFAULT_SCALES.get(traced.role, 1) * traced.reading.factor("constant")
-    ratios = [spec.scale * multiplier / right for right in (traced.scale, plain)]
+    # A head's 8 on a branch that depth has scaled down is no such choice.
+    rights = (traced.scale,) if spec.role == "head" != traced.role else (traced.scale, plain)
+    ratios = [spec.scale * multiplier / right for right in rights]
     between = min(ratios) <= MOST_OFF and max(ratios) >= 1 / MOST_OFF
     return 1 if between else ratios[0]
 
