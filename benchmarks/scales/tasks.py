@@ -38,12 +38,12 @@ def teacher(x: Array) -> Array:
     return jnp.sin(x @ fixed(0, 8, 16) / 2.5) @ fixed(1, 16, 1) / 2.7
 
 
-def mlp(outputs: int, activation: Callable[[Array], Array] = nn.relu) -> nn.Module:
+def mlp(outputs: int, activation: Callable[[Array], Array] = nn.relu) -> Any:
     hidden = [layer for _ in range(2) for layer in (nn.Dense(WIDTH), activation)]
     return nn.Sequential([*hidden, nn.Dense(outputs)])
 
 
-def _regression(model: nn.Module, data: Any, rate: float, **settings: Any) -> Task:
+def _regression(model: Any, data: Any, rate: float, **settings: Any) -> Task:
     def loss(params: Any, x: Array, y: Array) -> Array:
         return jnp.mean((model.apply(params, x) - y) ** 2)
 
@@ -139,7 +139,7 @@ class _DiffusionTransformer(nn.Module):
 
 def diffusion() -> Task:
     """Predicts the noise on sine waves of random frequency and phase, cut into 8 patches."""
-    model = _DiffusionTransformer()
+    model: Any = _DiffusionTransformer()
 
     def data(key: Array, size: int) -> tuple[Array, ...]:
         first, second = jax.random.split(key)
@@ -239,8 +239,8 @@ def vision_transformer() -> Task:
 def house_prices() -> Task:
     """Columns in units of their own, such as square feet and years, and the error in dollars."""
     model = mlp(1)
-    means = np.float32([1800, 3, 2, 40, 8000, 0.5, 12, 6e4])
-    spreads = np.float32([600, 1, 0.7, 20, 3000, 0.3, 6, 2e4])
+    means = np.array([1800, 3, 2, 40, 8000, 0.5, 12, 6e4], np.float32)
+    spreads = np.array([600, 1, 0.7, 20, 3000, 0.3, 6, 2e4], np.float32)
 
     def data(key: Array, size: int) -> tuple[Array, ...]:
         x = jax.random.normal(key, (size, 8))
@@ -255,7 +255,8 @@ def house_prices() -> Task:
 class _Forecaster(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return nn.Dense(4)(nn.RNN(nn.GRUCell(32))(x[..., None])[:, -1])
+        states: Any = nn.RNN(nn.GRUCell(32))(x[..., None])
+        return nn.Dense(4)(states[:, -1])
 
 
 def forecast() -> Task:
