@@ -34,6 +34,7 @@ def adapter(use: Use, uses: Uses) -> list[Node]:
     """If this is LoRA's second factor on a frozen matrix, the results of both factors."""
     if use.held.summed and use.held.based:
         return [use.node]
+    # Otherwise it follows another matrix directly, and its result is added to a frozen product.
     first = use.node if use.held.summed else _linear_start(use.operand or use.node, uses)
     if not (uses.by_node(first, "product") or is_frozen_product(first, uses)):
         return []

@@ -124,7 +124,7 @@ def find_sources(roles: Roles) -> dict[Node, Sources]:
             if other and (not other.learned or ops.norm_size(other)):
                 gained_statistics.add(node)
             # Where a matrix reads a table of queries, a factor on both would count twice.
-            return {use: source for use, source in own.items() if use.kind != "token"}
+            return {use: own[use] for use in uses if use.kind != "token"}
         operands = [x for x in ops.learned(node) if x in roles.uses.active and x.order < node.order]
         # A loop's running sum that starts from zeros has no size of its own.
         operands = [x for x in operands if x.op != "carry" or x.inputs[0].constant != 0]

@@ -28,7 +28,10 @@ class Residual(NamedTuple):
 
 
 def _take_turns(steps: list[set[tuple]]) -> bool:
-    """Whether the last two steps take different slices of one array, which a slice begins with."""
+    """Whether the last two steps take different slices of one array.
+
+    A slice is given as its array, followed by whatever says where it lies.
+    """
     shared = {x[0] for x in steps[-1]} & {x[0] for x in steps[-2]}
     return any(x[0] in shared for x in steps[-1] ^ steps[-2])
 

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 from jax import lax, nn
 
+import optax_mup as mup
 from tests.spec.trace.reading import (
     TOKENS,
     B,
@@ -265,3 +266,20 @@ def test_a_normalised_matrix_with_no_gain_is_named_unless_a_norm_follows():
     assert scales(forward, params, X, rms) == [1, 1, 8]
     with pytest.warns(UserWarning, match=f"normalised '1' by {F**0.5:.4g}"):
         scales(forward, params, X, nn.relu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [0, None], ids=["by column", "whole"])
+@pytest.mark.parametrize("width", [32, 512])
+def test_a_normalised_layer_keeps_the_size_of_its_input_at_any_width(axis, width):
+    def layer(p, x):
+        return x @ (p[1] * p[0] / norm(p[0], axis))
+
+    params = [
+        jnp.ones((width, width)),
+        jnp.ones(() if axis is None else width),
+        jnp.ones((width, 2)),
+    ]
+    x = jax.random.normal(KEY, (64, width))
+    layout = mup.infer_layout(lambda p, x: layer(p, x) @ p[2], params, x)
+    assert layer(mup.initialize(KEY, params, layout=layout), x).std() == pytest.approx(1, 0.1)
