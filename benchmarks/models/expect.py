@@ -99,7 +99,7 @@ def mismatches(model: Model, specs: Mapping[str, mup.ParamSpec]) -> tuple[int, l
     """The number of leaves that are right, and a line for each thing that is wrong."""
     right, lines, unused = 0, [], dict.fromkeys(model.table)
     for path, spec in specs.items():
-        name = model.names[int(path)] if model.names else path
+        name = model.names[int(path.partition("/")[0])] if model.names else path
         pattern = next((p for p in model.table if re.search(f"(?:{p})$", name)), None)
         if pattern is None:
             lines.append(f"{name} {spec.shape}: no pattern matches")

@@ -49,7 +49,7 @@ def _model(kind: Any, config: Any, table: Table, **inputs: Any) -> Model:
 
     def forward(params: Any, inputs: dict[str, Any]) -> Any:
         outputs = model(**inputs, params=params)
-        return [value for name, value in outputs.items() if name.endswith("logits")]
+        return [value for name, value in outputs.items() if "logits" in name]
 
     def init() -> Any:
         return model.init_weights(jax.random.key(0), model.input_shape)
@@ -272,3 +272,96 @@ def regnet() -> Model:
     }
     config = hf.RegNetConfig(3, 12, [24, 40], [4, 5], groups_width=8, num_labels=CLASSES)
     return _convolutional(hf.FlaxRegNetForImageClassification, config, table)
+
+
+def clip() -> Model:
+    """Two towers of different depths, whose normalised outputs meet under a temperature."""
+    table = {
+        "class_embedding": bias(),
+        "patch_embedding/kernel": hidden("iiio"),
+        "embedding": embedding(),
+        **dense("q_proj", QUERY),
+        **dense("text_model/.*/(out_proj|fc2)", BRANCH),
+        **dense("vision_model/.*/(out_proj|fc2)", branch(2 * 4)),
+        "(visual|text)_projection/kernel": head(),
+        "logit_scale": bias("", constrained=False),
+        **PLAIN,
+    }
+    vision = SIZES | {"num_hidden_layers": 4, "intermediate_size": INNER, "image_size": 20}
+    config = hf.CLIPConfig(TEXT, vision | {"patch_size": 5}, projection_dim=24)
+    inputs = {"input_ids": TOKENS, "pixel_values": noise(2, 3, 20, 20)}
+    return _model(hf.FlaxCLIPModel, config, table, **inputs)
+
+
+def albert() -> Model:
+    """One layer that is applied three times, and a narrow table that is tied to the logits."""
+    table = {
+        "embeddings/embedding": embedding(),
+        **dense("query", QUERY),
+        **dense("(attention/dense|ffn_output)", BRANCH),
+        **norm("predictions/LayerNorm", tied(20)),
+        "sop_classifier/classifier/kernel": head(),
+        "(predictions|classifier)/bias": SET_VALUE,
+        **PLAIN,
+    }
+    return _model(hf.FlaxAlbertForPreTraining, hf.AlbertConfig(**TEXT, embedding_size=20), table)
+
+
+def beit() -> Model:
+    """Tables of relative positions on the attention logits, and layer scales."""
+    table = {
+        "cls_token": embedding("iio"),
+        "projection/kernel": hidden("iiio"),
+        "relative_position_bias_table": embedding(constrained=False),
+        **dense("query", QUERY),
+        "lambda_[12]": gain(scale=BRANCH),
+        **CLASSIFIER,
+        **PLAIN,
+    }
+    sizes = SIZES | {"image_size": 20, "patch_size": 5, "num_labels": CLASSES}
+    both = {"use_relative_position_bias": True, "use_shared_relative_position_bias": True}
+    config = hf.BeitConfig(**sizes, **both, intermediate_size=INNER)
+    return _model(
+        hf.FlaxBeitForImageClassification, config, table, pixel_values=noise(2, 3, 20, 20)
+    )
+
+
+def wav2vec2() -> Model:
+    """A convolution that is normalised for each of its taps, and a codebook in two groups."""
+    last, taps = branch(2 * LAYERS + 1), 6
+    table = {
+        "weight_v": hidden("oii", pieces=(WIDTH // 2,) * 2),
+        "weight_g": gain("ooo", last * (WIDTH / taps) ** 0.5),
+        "pos_conv_embed/conv/bias": bias(scale=last),
+        "codevectors": embedding("iio"),
+        "conv/kernel": hidden("iio"),
+        **dense("q_proj", QUERY),
+        **dense("(out_proj|output_dense)", last),
+        "project_(q|hid)/kernel": head(),
+        "(project_q|project_hid|weight_proj)/bias": SET_VALUE,
+        "masked_spec_embed": bias(),
+        **PLAIN,
+    }
+    config = hf.Wav2Vec2Config(
+        **SIZES,
+        intermediate_size=INNER,
+        conv_dim=(12, 20),
+        conv_kernel=(10, 3),
+        conv_stride=(5, 2),
+        num_conv_pos_embeddings=taps,
+        num_conv_pos_embedding_groups=2,
+        num_codevectors_per_group=9,
+        codevector_dim=28,
+        proj_codevector_dim=16,
+        do_stable_layer_norm=True,
+        feat_extract_norm="layer",
+    )
+    model, key = hf.FlaxWav2Vec2ForPreTraining(config, _do_init=False), jax.random.key(0)
+
+    def forward(params: Any, sound: Any, masked: Any) -> Any:
+        keys = {"dropout_rng": key, "gumbel_rng": key}
+        outputs = model(sound, mask_time_indices=masked, params=params, train=True, **keys)
+        return outputs.projected_states, outputs.projected_quantized_states
+
+    inputs = noise(2, 100), noise(2, 9) > 0
+    return Model(forward, lambda: model.init_weights(key, (1, 100)), inputs, table)

@@ -160,3 +160,51 @@ def mobilenet_v2() -> Model:
         **norm("(BN|bn|bn_Conv1)"),
     }
     return _model(keras.applications.MobileNetV2(alpha=0.5, **IMAGES), noise(2, 64, 64, 3), table)
+
+
+def deberta() -> Model:
+    """Logits that sum three products, two of them with a normed table of relative positions."""
+    scale = query(12, (3 * 12) ** -0.5)
+    table = {
+        "(embeddings|rel_embedding)": embedding(),
+        "query/kernel": hidden("ioo", scale),
+        "query/bias": bias("oo", scale),
+        "(key|value)/kernel": hidden("ioo"),
+        "(key|value)/bias": bias("oo"),
+        **dense("(attention_output|output_dense)", BRANCH),
+        **dense("intermediate_dense", 1),
+        **norm("layer_norm"),
+    }
+    model = models.DebertaV3Backbone(**SIZES, num_heads=4, max_sequence_length=20, bucket_size=8)
+    return _model(model, TEXT, table)
+
+
+def fnet() -> Model:
+    """A Fourier transform in place of attention, which leaves one trained branch in a layer."""
+    table = {
+        "embeddings": embedding(),
+        **dense("output_dense", branch(LAYERS)),
+        **dense("(intermediate_dense|projection)", 1),
+        "pooled_dense/kernel": head(),
+        "pooled_dense/bias": SET_VALUE,
+        **norm("layer_norm"),
+    }
+    model = models.FNetBackbone(**SIZES, max_sequence_length=20)
+    return _model(model, {"token_ids": TOKENS, "segment_ids": TOKENS % 2}, table)
+
+
+def efficientnet_v2() -> Model:
+    """Streams of 1, 1, 2, 4 and 7 branches under stochastic depth, with squeeze and excitation."""
+    table = {
+        **norm("block4[b-c]_project_bn", branch(2)),
+        **norm("block5[b-e]_project_bn", branch(4)),
+        **norm("block6[b-h]_project_bn", branch(7)),
+        **norm("bn"),
+        "dwconv2/kernel": gain("iioi"),
+        "se_reduce/bias": bias(),
+        "(se_expand|predictions)/bias": SET_VALUE,
+        "predictions/kernel": head(),
+        "kernel": hidden("iiio"),
+    }
+    model = keras.applications.EfficientNetV2B0(**IMAGES)
+    return _model(model, noise(2, 64, 64, 3), table)
