@@ -22,12 +22,16 @@ from benchmarks.models.expect import Model, mismatches
 # The file here, the maker's package, and the models.
 MAKERS = [
     ("hugging_face", "transformers", "gpt2 gptj llama gemma bloom bert roberta t5 whisper"),
-    ("hugging_face", "transformers", "vit dinov2 resnet regnet"),
-    ("keras_team", "keras-hub", "mixtral qwen3_moe gpt_oss gpt_neox"),
-    ("keras_team", "keras", "convnext mobilenet_v2"),
+    ("hugging_face", "transformers", "vit dinov2 resnet regnet clip albert beit wav2vec2"),
+    ("keras_team", "keras-hub", "mixtral qwen3_moe gpt_oss gpt_neox deberta fnet"),
+    ("keras_team", "keras", "convnext mobilenet_v2 efficientnet_v2"),
     ("deepmind", "gemma", "gemma2 gemma3"),
     ("deepmind", "recurrentgemma", "griffin"),
     ("deepmind", "dm-haiku", "resnet_v2"),
+    ("others", "diffusers", "unet"),
+    ("others", "penzai", "penzai"),
+    ("others", "pdequinox", "fno"),
+    ("others", "eqxvision", "swin"),
 ]
 MODELS = {name: (file, package) for file, package, names in MAKERS for name in names.split()}
 # Between them: interleaved pieces, offsets, a frozen leaf, experts, and set values.
