@@ -27,7 +27,7 @@ from optax_mup._spec.trace.forward import Forward
 from optax_mup._tools.pretrained_sizes import depth, new_sizes
 
 # The default peak rate is this at so many steps, goes as this power of them, and has this cap.
-_RATE, _RATE_STEPS, _EXPONENT, _RATE_CAP = 0.004, 100, -0.5, 0.016
+_RATE, _RATE_STEPS, _EXPONENT, _RATE_CAP = 0.002, 400, -0.4, 0.008
 # The changes of all layers add up. So with more matrices in a row than this, which is two layers of
 # a transformer, the pretrained weights' steps are shorter in proportion.
 _SHALLOW = 8
@@ -48,7 +48,7 @@ def fine_tuning(
     steps: int,
     params: Any,
     layout: Layout,
-    forward: Forward | None = None,
+    forward: Forward,
     /,
     *,
     learning_rate: optax.ScalarOrSchedule | None = None,
@@ -79,24 +79,20 @@ def fine_tuning(
     check_growth(growth)
     rate = peak if callable(peak) else rise_and_fall(steps, peak)
     specs = list(resolve(params, layout=layout).values())
-    measured = new_sizes(forward, specs) if forward else {}
-    share = _SHALLOW / max(depth(forward.graph, specs) if forward else 0, _SHALLOW)
-
-    def new_size(spec: ParamSpec, norm: Array) -> Array:
-        """In units, or 0 for a pretrained weight. One that is all zeros is new too."""
-        size = measured.get(spec.path, 0)
-        return jnp.where(size > 0, size, norm == 0).astype(norm.dtype)
+    new = new_sizes(forward, specs)
+    share = _SHALLOW / max(depth(forward.graph, specs), _SHALLOW)
 
     def step_size(spec: ParamSpec, norm: Array) -> Array:
-        size, speed = new_size(spec, norm), _TABLE_SPEED if spec.role == "embedding" else 1
-        return jnp.where(size > 0, _NEW_SPEED * size, share * speed * first_size(spec, norm))
+        size, speed = new.get(spec.path, 0), _TABLE_SPEED if spec.role == "embedding" else 1
+        old = jnp.where(norm == 0, 1, share * speed * first_size(spec, norm))
+        return jnp.where(size > 0, _NEW_SPEED * size, old).astype(norm.dtype)
 
     def bound(spec: ParamSpec, row: Fields, count: Array) -> Array:
         usual = room_to_grow(growth, spec, row, count)
         # Once `init` has set the bound, the row holds it.
         if spec.radius is not None or "bound" in row:
             return usual
-        room = _NEW_RADIUS * new_size(spec, row["norm"]) * norms.unit(spec, rms=False)
+        room = _NEW_RADIUS * new.get(spec.path, 0) * norms.unit(spec, rms=False)
         return jnp.maximum(usual, room)
 
     rules = chain(

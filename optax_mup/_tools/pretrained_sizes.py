@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from optax_mup._rules import norms
 from optax_mup._rules.flat import none, widened
@@ -42,9 +43,10 @@ def _is_product(node: Node) -> bool:
 
 
 def _only_rescales(node: Node, operand: Node) -> bool:
-    """Whether it moves the operand's entries, or scales them all alike, as `alpha / r` does."""
+    """Whether it only moves the operand, applies dropout, or scales it as `alpha / r` does."""
     others = (ops.origin(x)[-1] for x in node.inputs if x is not operand)
-    return node.op in ops.MOVES or (node.op in ("mul", "div") and all(x.size == 1 for x in others))
+    scales = node.op in ("mul", "div", "select_n") and all(x.size == 1 or x.random for x in others)
+    return scales or node.op in ops.MOVES
 
 
 def _products(weight: Node) -> dict[Node, list[Node]]:
@@ -81,8 +83,8 @@ def _loras(graph: Graph, specs: Sequence[ParamSpec]) -> Iterator[_Lora]:
         base = next((x for x in total.inputs if x is not change), change)
         is_bias = sum(n > 1 for n in ops.origin(base)[-1].shape) < 2 and not base.data
         # Attention's values and output are chained too, but with a third product between them.
-        products = {node for way in own.values() for node in way if _is_product(node)}
-        if len(own) == 2 and len(products) <= 2 and not is_bias:
+        between = ancestors([change], set().union(*own.values()).__contains__)
+        if len(own) == 2 and sum(map(_is_product, between)) <= 2 and not is_bias:
             for first, second in itertools.permutations(own):
                 if first.reading.fan_in > first.reading.fan_out == second.reading.fan_in:
                     yield _Lora(first, second, base, change)
@@ -143,14 +145,21 @@ def _features(head: Node) -> Node | None:
     return next((x for own in _products(head).values() for x in own if not x.in_shard), None)
 
 
-def _head_size(spec: ParamSpec, weight: Array, features: Array) -> Array:
+def _biases(head: Node) -> set[Node]:
+    """What is added to a head's product, as it was before any broadcast."""
+    ways = (linear.follow(node, _only_rescales) for node in _products(head))
+    sums = (x for way in ways for node in way for x in node.users if x.op in ops.SUMS)
+    return {ops.origin(x)[-1] for node in sums for x in node.inputs}
+
+
+def _head_size(spec: ParamSpec, weight: Array, features: ArrayLike) -> Array:
     """A head's units are for inputs of size 1. Pooled or normalised features are far smaller."""
     size = jnp.mean(jnp.abs(features), dtype=jnp.float32)
     return jnp.where(_is_noise(spec, weight), 1 / jnp.where(size > 0, size, 1), 0)
 
 
 def new_sizes(forward: Forward, specs: Sequence[ParamSpec]) -> Arrays:
-    """The size in units of each head and each of LoRA's factors, or 0 if it is not new."""
+    """The size in units of heads, their biases and LoRA's factors. It is 0 if one is not new."""
     graph, trained = forward.graph, [spec for spec in specs if spec.trained]
     loras = list(_loras(graph, trained))
     heads = {x: _features(graph.params[x.path]) for x in trained if x.role == "head"}
@@ -161,9 +170,13 @@ def new_sizes(forward: Forward, specs: Sequence[ParamSpec]) -> Arrays:
         inputs = dict(zip(graph.inputs, arrays, strict=True))
         values = evaluate(filter(None, heads.values()), inputs)
         sizes = {
-            spec.path: _head_size(spec, values[graph.params[spec.path]], values.get(features, 1.0))
-            for spec, features in heads.items()
+            spec.path: _head_size(spec, inputs[graph.params[spec.path]], values[x] if x else 1.0)
+            for spec, x in heads.items()
         }
+        for head in heads:
+            added = _biases(graph.params[head.path])
+            biases = (x for x in trained if x.role == "bias" and graph.params[x.path] in added)
+            sizes |= {x.path: jnp.sign(sizes[head.path]) for x in biases}
         for lora in loras:
             sizes |= _lora_sizes(lora, graph, inputs)
         return sizes

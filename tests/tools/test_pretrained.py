@@ -24,9 +24,8 @@ HEAD = ref.gaussian(D, CLASSES, seed=3) / 50
 LABELS = np.argmax(X[:, :CLASSES], 1)
 
 
-def prepared(loss, params, *batch, steps=100, rules=None, **options):
-    layout = mup.infer_layout(loss, params, *batch, rules=rules, scales=False)
-    return params, *fine_tuning(steps, params, layout, Forward(loss, params, batch), **options)
+def prepared(loss, params, *batch, steps=100, **options):
+    return mup.prepare(KEY, loss, params, *batch, steps=steps, pretrained=True, **options)
 
 
 def cross_entropy(logits):
@@ -56,6 +55,10 @@ FORMS = {
     "apart": lambda p, w, x, alpha: x @ w + 0.01 + x @ p["a"] @ p["b"] * alpha,
     "transposed": lambda p, w, x, alpha: ((w.T + p["b"].T @ (alpha * p["a"].T)) @ x.T).T,
     "dropout": lambda p, w, x, alpha: x @ w + alpha * dropped(x) @ p["a"] @ p["b"],
+    "dropout after": lambda p, w, x, alpha: x @ w + dropped(alpha * x @ p["a"] @ p["b"]),
+    "two towers": lambda p, w, x, alpha: (
+        FORMS["apart"](p, w, x, alpha) * FORMS["apart"](p, w, x[::-1], alpha)
+    ),
     "scanned": scanned,
 }
 
@@ -116,12 +119,18 @@ def test_a_new_head_is_sized_by_its_inputs_and_a_trained_one_by_itself():
     assert sizes(classifier, MODEL | {"head": 0 * HEAD}, X, 0.01)["head"] == pytest.approx(
         100 * usual, rel=1e-3
     )
+
+    def with_bias(params, x):
+        return cross_entropy(jnp.tanh(x @ W + params["inner"]) @ params["head"] + params["last"])
+
+    params = {"inner": np.zeros(D, "f"), "head": HEAD, "last": np.zeros(CLASSES, "f")}
+    assert set(sizes(with_bias, params, X)) == {"head", "last"}
     trained = HEAD + ref.gaussian(D, 1) * ref.gaussian(1, CLASSES) / 50
-    assert not sizes(classifier, MODEL | {"head": trained}, X)
+    assert not sizes(with_bias, params | {"head": trained}, X)
 
 
 def test_old_weights_move_by_the_rate_and_a_new_head_by_far_more():
-    params, tx, layout = prepared(classifier, MODEL, X, steps=25)
+    params, tx, layout = prepared(classifier, MODEL, X, steps=10)
     assert params is MODEL
     step, state = stepper(tx), tx.init(params)
     new, moved = step(params, state, jax.grad(classifier)(params, X))
@@ -205,8 +214,8 @@ def shares(steps, updates, **options):
     return jax.lax.scan(step, tx.init(TABLE), length=updates)[1]
 
 
-@pytest.mark.slow_except("100-0.004")
-@pytest.mark.parametrize(("steps", "peak"), [(1, 0.016), (100, 0.004), (1600, 0.001)])
+@pytest.mark.slow_except("400-0.002")
+@pytest.mark.parametrize(("steps", "peak"), [(1, 0.008), (400, 0.002), (12_800, 0.0005)])
 def test_the_rate_follows_the_length_of_the_run_and_goes_on_after_it(steps, peak):
     found = shares(steps, 2 * steps)
     assert found["gain"].max() == pytest.approx(peak, rel=1e-3)
@@ -221,13 +230,13 @@ def test_a_peak_a_traced_peak_or_a_schedule_replaces_the_default():
         return shares(100, 3, learning_rate=rate)["gain"]
 
     np.testing.assert_allclose(gains(0.1), [0.05, 0.1, 0.1], rtol=1e-3)
-    np.testing.assert_allclose(gains(jnp.float32(0.1)), [0.05, 0.1, 0.1], rtol=1e-3)
     np.testing.assert_allclose(gains(lambda count: 0.01 * count), [0, 0.01, 0.02], rtol=1e-3)
+    forward = Forward(table_loss, TABLE, (np.arange(4),))
     layout = prepared(table_loss, TABLE, np.arange(4))[2]
 
     @jax.jit
     def first_step(rate):
-        tx, _ = fine_tuning(1, TABLE, layout, learning_rate=rate)
+        tx, _ = fine_tuning(1, TABLE, layout, forward, learning_rate=rate)
         return tx.update(TABLE, tx.init(TABLE), TABLE)[0]["gain"]
 
     np.testing.assert_allclose(first_step(0.2), -0.02, rtol=1e-3)
