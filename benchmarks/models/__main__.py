@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import importlib
 import importlib.metadata
 import os
@@ -37,6 +38,10 @@ MODELS = {name: (file, package) for file, package, names in MAKERS for name in n
 # Between them: interleaved pieces, offsets, a frozen leaf, experts, and set values.
 TRAINED = {"bloom", "gemma", "dinov2", "gpt_oss", "griffin"}
 RECIPES = {"keras_recipe": recipes.keras, "fine_tuning_recipe": recipes.fine_tuning}
+
+
+def _is_shape(x: Any) -> bool:
+    return isinstance(x, jax.ShapeDtypeStruct)
 
 
 def loss_of(model: Model) -> Any:
@@ -82,9 +87,13 @@ def check(name: str, mistakes: collections.Counter[Any] | None) -> tuple[str, li
         specs = mup.resolve(shapes, layout=layout)
     right, faults = mismatches(model, specs)
     notes = [f"warning: {warning.message}" for warning in caught]
+    # A batch norm's statistics are given by their shapes, and `prepare` needs values.
+    args = jax.tree.map(lambda x: np.ones(x.shape, x.dtype) if _is_shape(x) else x, model.args)
+    model = dataclasses.replace(model, args=args)
     # This raises if the check by measurement gives a false alarm.
     key, loss = jax.random.key(1), loss_of(model)
-    params, _, layout = mup.prepare(key, loss, jax.jit(model.init)(), *model.args, steps=100)
+    with warnings.catch_warnings(action="ignore"):
+        params, _, layout = mup.prepare(key, loss, jax.jit(model.init)(), *args, steps=100)
     if mistakes is not None:
         mistakes += wrong.count(loss, params, model.args, layout)
     if name in TRAINED:

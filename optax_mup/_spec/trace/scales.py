@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
 
 from optax_mup._spec.reading import Factor, FactorKind, Reading
 from optax_mup._spec.trace.edges import Edges
@@ -50,6 +49,9 @@ def _spreads(arrays: dict[str, Any]) -> dict[str, Array]:
 
 def _measured(function: Callable[..., Any], *arguments: Any) -> dict[str, float]:
     """The sizes that `function` gives by path, but for those that are 0 or not finite."""
+    # Importing this registers primitives with JAX, which `import optax_mup` must not do.
+    from jax.experimental import multihost_utils
+
     # The values are at hand even if `infer_layout` is called inside a `jit`.
     with jax.core.eval_context():  # pyright: ignore[reportAttributeAccessIssue]
         found = jax.device_get(jax.jit(function)(*arguments))
