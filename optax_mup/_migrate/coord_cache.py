@@ -1,11 +1,11 @@
-"""The first format of a coordinate check's cache, which had one seed and fewer layers."""
+"""Old entries of a coordinate check's cache, which have fewer layers. The first had one seed."""
 
 from typing import Any
 
 
 def upgrade(by_size: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
     """Keeps only the layers that the old entries have, if there are any."""
-    old = [own for own in by_size.values() if not any("sizes" in row for row in own.values())]
+    old = [own for own in by_size.values() if not any("entries" in row for row in own.values())]
 
     def seeded(row: dict[str, Any]) -> dict[str, Any]:
         if "sizes" in row:

@@ -29,7 +29,7 @@ def total(params, batch):
 
 def layers(params, batch):
     w = params["w"]
-    return {"mean": w.mean(), "fixed": batch, "sum $x$": w.sum(), "_faint": w / len(w)}
+    return {"mean": w.mean(), "fixed": batch, "sum $x$": w.sum(), "_faint": 1 + (w - 1) / len(w)}
 
 
 def by_hand(**changes):

@@ -46,9 +46,10 @@ def coord_check(
 
     A layer's *size* is the RMS of its output on the first batch, and its *change* the RMS of the
     difference from that output before training. Each has a slope against the width, in logarithms,
-    with an error bar from the seeds. The size's slope must be at most `tolerance`, and the change's
-    within `tolerance` of 0. The layers come from a trace of `loss`, in any framework, and include
-    "embedding", "attention logits", "stream" and "output logits".
+    with an error bar from the seeds. Both must be within `tolerance` of 0. But an output that does
+    not widen with the model, such as logits, may start small, and so may the layers that it feeds.
+    The layers come from a trace of `loss`, in any framework, and include "embedding", "attention
+    logits", "stream" and "output logits".
 
     The result prints as a table with a verdict. It has `status` ("passed", "failed" or
     "inconclusive"), `passed`, `verdict`, `offenders`, `doubts`, `widths`, `depths` and `plot()`. It

@@ -1,6 +1,7 @@
 """Trains one model for a few steps from each seed, and measures its activations."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from optax_mup._spec import infer_layout
 from optax_mup._tables import some
 from optax_mup._tools.built import Parts
 from optax_mup._tools.coord.signals import Signals
-from optax_mup._tools.coord.slopes import Measures
+from optax_mup._tools.coord.slopes import ATTENTION, Measures
 from optax_mup._tools.initialize import initialize
 from optax_mup._trees import flatten
 
@@ -70,13 +71,19 @@ def measure(parts: Parts, task: Task, optimizer: Any) -> Measures:
             stacklevel=4,
         )
 
-    def observe(params: Any) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    def observe(params: Any) -> tuple[dict[str, np.ndarray], dict[str, dict[str, float]]]:
         given = task.activations(*assemble(params), probe) if task.activations else {}
         if not isinstance(given, Mapping):
             raise TypeError("`activations` must return a dict of arrays by the layers' names.")
-        seen, reaches = signals.of(params)
+        seen, numbers = signals.of(params)
         given = {str(name): np.asarray(x, np.float32) for name, x in given.items()}
-        return given | seen | given, reaches
+        # What the user's activations are made from is not known, so any before them may be.
+        before = [x for name, x in seen.items() if signals.facts[name]["kind"] == ATTENTION][:1]
+        inputs = math.prod(_rms(x) or 1 for x in before)
+        for name, x in given.items():
+            numbers[name] = numbers.get(name, {}) | {"inputs": inputs}
+            inputs *= _rms(x) or 1
+        return given | seen | given, numbers
 
     @jax.jit
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
@@ -90,7 +97,7 @@ def measure(parts: Parts, task: Task, optimizer: Any) -> Measures:
             start = redraw(jax.random.key(seed), params)
         else:
             start = _reshuffled(params, signals.inner_axes, seed) if seed else params
-        (first, reaches), trained, state = observe(start), start, init(start)
+        (first, numbers), trained, state = observe(start), start, init(start)
         if not first:
             raise ValueError(
                 "`loss` has no layer that could be measured. Pass `activations`, a function like "
@@ -100,14 +107,15 @@ def measure(parts: Parts, task: Task, optimizer: Any) -> Measures:
             row = rows.setdefault(name, {"sizes": [], "changes": [], **signals.facts.get(name, {})})
             row["sizes"].append([_rms(x)])
             row["changes"].append([0.0])
+            row["entries"] = x.size
+            for key, number in numbers[name].items():
+                row.setdefault(key, []).append(number)
         for batch in task.batches:
             trained, state = step(trained, state, batch)
             for name, x in observe(trained)[0].items():
                 rows[name]["sizes"][-1].append(_rms(x))
                 with np.errstate(all="ignore"):
                     rows[name]["changes"][-1].append(_rms(x - first[name]))
-        for name, reach in reaches.items():
-            rows[name].setdefault("reaches", []).append(reach)
 
     if still := [name for name, row in rows.items() if not np.any(row["changes"])]:
         # A layer with no parameter before it cannot move, and so says nothing either way.
@@ -118,5 +126,8 @@ def measure(parts: Parts, task: Task, optimizer: Any) -> Measures:
         )
         for name in still:
             rows[name]["fixed"] = bool(np.array_equal(before[name], after[name]))
+    for row in rows.values() if task.infer else ():
+        # A traced layout knows the groups, so they are not to blame.
+        row.pop("groups", None)
     means = lambda row: {k: np.mean(row[f"{k}s"], 0).tolist() for k in ("size", "change")}  # noqa: E731
     return {name: means(row) | row for name, row in rows.items()}

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from optax_mup._tables import Rows, table
 from optax_mup._tools.coord import slopes
@@ -51,13 +51,24 @@ def _advice(finding: Finding, kind: str, by_depth: bool) -> tuple[str, str]:
     if by_depth:
         cause = "the residual branches are not scaled by 1 / layers, or are scaled twice"
         return cause, f"{_INFER}, or scale them so in the model"
-    if finding.symptom != "fades" and kind in _BY_KIND:
+    if finding.symptom not in ("fades", "small") and kind in _BY_KIND:
         cause, edit = _BY_KIND[kind]
         return cause, f"{_INFER}, or {edit}"
-    if finding.symptom == "large":
+    if finding.symptom in ("large", "small"):
         return "the weights or a constant on them do not start at their muP size", _INFER
     cause = "a parameter has the wrong role, or the optimizer's steps are not in muP units"
     return cause, f"{_INFER}, and read `mup.describe`"
+
+
+def _new_groups(rows: Sequence[Mapping[str, Any]]) -> str:
+    """The likely cause of a fault in a layer that gains groups as it widens, or else ""."""
+    first, last = (row.get("groups", {}) for row in (rows[0], rows[-1]))
+    for path in (path for path in first if first[path] != last.get(path, first[path])):
+        return (
+            f"{path} goes from {first[path]} to {last[path]} groups, which its name and shape do "
+            "not show, so that each group may not be sized as a matrix of its own"
+        )
+    return ""
 
 
 def _shared(axis: str, measured: Mapping[int, Measures]) -> list[str]:
@@ -108,7 +119,7 @@ class CoordCheck(Rows[Layer]):
                 if not second or (finding and second.certain < finding.certain):
                     rows, finding = divided, second
                     self._divided.add(name + suffix)
-            self._rows[name + suffix], self._facts[name + suffix] = slopes.fit(sizes, rows), rows[0]
+            self._rows[name + suffix], self._facts[name + suffix] = slopes.fit(sizes, rows), rows
             if finding:
                 self._findings[name + suffix] = finding
 
@@ -131,16 +142,17 @@ class CoordCheck(Rows[Layer]):
             if not small:
                 return f"Passed: every layer's slopes are within {self._tolerance:g}, {span}."
             name, slope = small[0], self[small[0]].change_slope[-1]
-            how = f"width^{slope:+.2f}, which is right only for logits"
-            how = f"depth^{slope:+.2f}, as its random start does" if BY_DEPTH in name else how
+            how = f"{'depth' if BY_DEPTH in name else 'width'}^{slope:+.2f}, as its start does"
             return f"Passed {span}. The change of {name} still fades as {how}."
         if not self.offenders and not any(layer.change.any() for layer in self.values()):
             return "Inconclusive: no layer changed. Check the learning rate and its warm-up."
         # A fault spreads to the layers after it, so the first is where to look.
         wrong = self.offenders or self.doubts
         name, fault = next(iter(wrong.items()))
-        facts = self._facts[name]
-        cause, remedy = _advice(self._findings[name], facts.get("kind", ""), BY_DEPTH in name)
+        facts, finding = self._facts[name][0], self._findings[name]
+        cause, remedy = _advice(finding, facts.get("kind", ""), BY_DEPTH in name)
+        if finding.symptom not in ("infinite", "still") and (own := _new_groups(self._facts[name])):
+            cause, remedy = own, _INFER
         source = f" (see {facts['source']})" if facts.get("kind") and facts["source"] else ""
         return (
             f"{self.status.capitalize()} in {len(wrong)} of {len(self)} layers, {span}. The first "

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 
 from optax_mup._spec.trace.attention import Attention
-from optax_mup._spec.trace.evaluate import evaluate
+from optax_mup._spec.trace.evaluate import evaluate, rms
 from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.graph import Graph, Node
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._tools.coord.capture import LABEL, naming
 from optax_mup._tools.coord.slopes import ATTENTION, EMBEDDING, LOGITS, STREAM
+from optax_mup._tools.coord.upstream import scaled_branches, upstream
 from optax_mup._trees import flatten
 
 
@@ -28,11 +29,6 @@ class _Signal(NamedTuple):
     # The parameter to look at if it goes wrong.
     source: str = ""
     attention: Attention | None = None
-
-
-def _run(graph: Graph, wanted: Sequence[Node], inputs: Sequence[Any]) -> list[Array]:
-    values = evaluate(wanted, dict(zip(graph.inputs, inputs, strict=True)))
-    return [jnp.asarray(values[node], jnp.float32) for node in wanted]
 
 
 def _layers(roles: Roles, factors: Factors) -> Iterator[_Signal]:
@@ -88,6 +84,9 @@ class Signals:
         nodes = {x.node for x in shared}
         # A module's row always stays, since programs look it up by its name.
         own = [x for x in _layers(roles, factors) if layers and not (x.source and x.node in nodes)]
+        # The stream hides a branch that fades, so one with a constant of its own needs a row.
+        branches = scaled_branches(nodes | {x.node for x in own}, roles) if layers else []
+        shared += [_Signal("branch", node) for node in branches]
         # A layer of the model may itself be called "embedding", and keeps that name.
         taken = {x.name for x in own}
         found = [x._replace(name=f"the {x.name}") if x.name in taken else x for x in shared] + own
@@ -100,12 +99,15 @@ class Signals:
             before[signal.name] += 1
         # The matrices whose outputs are made where the trace cannot look, as in a kernel.
         self.unseen = [path for path, x in roles.unclear.items() if len(x.shape) > 1 and layers]
+        watched = {x.node for x in found}
+        self._upstream = {k: upstream(x.node, watched, roles) for k, x in self._signals.items()}
         # A layer's `factor` is how much of its size would be a muP factor, with `infer_layout`.
         self.facts = {
             name: {
                 "kind": x.kind,
                 "source": x.source,
                 "factor": (not x.kind and factors.size(x.node)) or 1.0,
+                "groups": self._upstream[name].groups,
             }
             for name, x in self._signals.items()
         }
@@ -117,17 +119,33 @@ class Signals:
             if (axes := x.out_axes if x.role == "embedding" else x.in_axes)
         }
         self._attentions = {name: x.attention for name, x in self._signals.items() if x.attention}
-        wanted = [x.node for x in self._signals.values()]
-        wanted += [node for x in self._attentions.values() for node in (x.query, x.key)]
-        self._compute = jax.jit(lambda inputs: _run(graph, wanted, inputs))
+        sized = [node for x in self._attentions.values() for node in (x.query, x.key)]
+        sized += [node for x in self._upstream.values() for node in x.inputs]
+        self._sized = list(dict.fromkeys(sized))
 
-    def of(self, params: Any) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-        """Each activation, and the logit that each attention gives a query aligned with its key."""
-        values = iter(
-            jax.device_get(self._compute([*flatten(params).arrays.values(), *self._batch]))
-        )
-        seen, reaches = {name: next(values) for name in self._signals}, {}
-        for name, attention in self._attentions.items():
-            squares = math.prod(float(np.mean(np.square(next(values), dtype=float))) for _ in "qk")
-            reaches[name] = attention.multiplier * attention.head_size * math.sqrt(squares)
-        return seen, reaches
+        @jax.jit
+        def compute(inputs: list[Any]) -> tuple[list[Array], list[Array]]:
+            known = dict(zip(graph.inputs, inputs, strict=True))
+            values = evaluate([*watched, *self._sized], known)
+            whole = [jnp.asarray(values[x.node], jnp.float32) for x in self._signals.values()]
+            return whole, [rms(values[node]) for node in self._sized]
+
+        self._compute = compute
+
+    def of(self, params: Any) -> tuple[dict[str, np.ndarray], dict[str, dict[str, float]]]:
+        """Each activation, and numbers about it.
+
+        "inputs" is the size that its inputs alone would give it, but for a constant. An attention's
+        "reaches" is the logit that it gives a query aligned with its key.
+        """
+        given = [*flatten(params).arrays.values(), *self._batch]
+        whole, sizes = jax.device_get(self._compute(given))
+        size = dict(zip(self._sized, map(float, sizes), strict=True))
+        numbers = {}
+        for name, x in self._upstream.items():
+            # A branch that starts at zero says nothing of the size of a sum.
+            inputs = math.prod([size[node] or 1 for node in x.inputs] * x.power)
+            numbers[name] = {"inputs": x.factor * inputs}
+        for name, x in self._attentions.items():
+            numbers[name]["reaches"] = x.multiplier * x.head_size * size[x.query] * size[x.key]
+        return dict(zip(self._signals, whole, strict=True)), numbers

@@ -1,5 +1,6 @@
 """From one layer's measurements at several sizes to its slopes, and what is wrong with them."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +33,8 @@ class Layer(NamedTuple):
 
 class Finding(NamedTuple):
     text: str
-    # What went wrong: "infinite", "large", "grows", "fades", "still", "early", "noise" or "narrow".
+    # What went wrong: "infinite", "large", "small", "grows", "fades", "still", "early", "noise" or
+    # "narrow".
     symptom: str
     certain: bool
 
@@ -77,13 +79,34 @@ def still_small(layer: Layer, tolerance: float) -> bool:
     return abs(start - _LOGITS_START) <= tolerance and start - tolerance <= change < -tolerance
 
 
+def _slope(sizes: Sequence[int], rows: Sequence[dict[str, Any]], key: str) -> tuple[float, float]:
+    """The slope and error bar of a number that is measured once for each seed."""
+    _, (slope,), (error,) = _fit(sizes, [np.array(row[key])[:, None] for row in rows])
+    return slope, error
+
+
+def _is_wide(rows: Sequence[dict[str, Any]]) -> bool:
+    """Whether the layer's output widens with the model. Only such a layer must start level.
+
+    Any other, such as a head, a router or a bottleneck, sums the width into a fixed number of
+    outputs. Random terms cancel in that sum and learned ones do not, so it rightly starts small.
+    """
+    entries = [row.get("entries") for row in rows]
+    return all(entries) and len(set(entries)) > 1 and rows[0].get("kind") not in (ATTENTION, LOGITS)
+
+
 def _tests(
-    sizes: Sequence[int], rows: Sequence[dict[str, Any]], tolerance: float
+    sizes: Sequence[int], rows: Sequence[dict[str, Any]], tolerance: float, wide: bool
 ) -> Iterator[tuple[str, str, float, float, float]]:
     """What is tested, its symptom, its slope and error bar, and how far it is past the limit."""
     layer = fit(sizes, rows)
     start, change, end = layer.size_slope[0], layer.change_slope[-1], layer.size_slope[-1]
     yield "its size before training grows", "large", start, layer.size_error[0], start - tolerance
+    if wide:
+        # It may inherit a small start, as from a bottleneck, or from attention that is still even.
+        inherited = np.fmin(_slope(sizes, rows, "inputs")[0], 0)
+        excess = inherited - tolerance - start
+        yield "its size before training fades", "small", start, layer.size_error[0], excess
     yield "its change grows", "grows", change, layer.change_error[-1], change - tolerance
     # An output that starts small, as logits do, may still fade as fast as it started.
     small = np.nan_to_num(layer.size_error[0]) + tolerance >= abs(start - _LOGITS_START)
@@ -92,7 +115,7 @@ def _tests(
     yield "its size grows", "grows", end, layer.size_error[-1], end - tolerance
     if all("reaches" in row for row in rows):
         # Queries and keys align only over many more steps than the check takes.
-        _, (slope,), (error,) = _fit(sizes, [np.array(row["reaches"])[:, None] for row in rows])
+        slope, error = _slope(sizes, rows, "reaches")
         yield (
             "the logit of an aligned query and key grows",
             "grows",
@@ -114,8 +137,9 @@ def judge(
     # Attention that is still even averages its values, which makes later layers start small too.
     start = layer.size_slope[0]
     early = start < -tolerance and layer.change_slope[-1] >= max(start, _LOGITS_START) - tolerance
-    larger = list(_tests(sizes[half:], rows[half:], tolerance)) if len(sizes) > 2 else None
-    for i, (what, symptom, slope, error, excess) in enumerate(_tests(sizes, rows, tolerance)):
+    tests = functools.partial(_tests, tolerance=tolerance, wide=_is_wide(rows))
+    larger = list(tests(sizes[half:], rows[half:])) if len(sizes) > 2 else None
+    for i, (what, symptom, slope, error, excess) in enumerate(tests(sizes, rows)):
         text = f"{what} as {axis}^{slope:+.2f}" + (f" ± {error:.2f}" if error > 0.005 else "")
         error = np.nan_to_num(error)
         if excess > 0 and symptom == "fades" and early:
