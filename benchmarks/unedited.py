@@ -1,9 +1,9 @@
 """The runs behind `infer_layout`'s factors: `python -m benchmarks.unedited COMMAND`.
 
 `constants` takes changes such as `layers=12,branches=8`, one argument for each row. `transfer`
-needs the environment of `make models`. Both resume from `runs/unedited.json`. `more-heads`,
-`wider-heads` and `deeper` run the coordinate check under each ready optimizer, or those named.
-`speed` times `infer_layout`.
+runs `mup.sweep` on GPT-2, and needs `SHAKESPEARE` and the environment of `make models`. Both resume
+from `runs/`. `more-heads`, `wider-heads` and `deeper` run the coordinate check under each ready
+optimizer, or those named. `speed` times `infer_layout`.
 """
 
 import functools
@@ -11,7 +11,7 @@ import importlib
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,6 +24,7 @@ from jax import Array
 from matplotlib.figure import Figure
 
 import optax_mup as mup
+from benchmarks.steps.tasks import shakespeare
 from benchmarks.transformer import VOCABULARY, Block, Transformer, cross_entropy
 from optax_mup._lab.data import text
 from optax_mup._spec.trace import factors
@@ -31,8 +32,8 @@ from optax_mup._spec.trace import factors
 BATCH, CONTEXT = 16, 64
 RESULTS = Path("runs/unedited.json")
 KINDS = ("embedding", "attention logits", "stream", "output logits")
-WIDTHS = (32, 64, 128, 256)
-RATES = {"sso": 0.0125 * 2.0 ** np.arange(6), "adamw": 0.00025 * 2.0 ** np.arange(8)}
+WIDTHS, WIDE = (32, 64, 96), 384
+ADAMW_RATES = 0.0005 * 2.0 ** np.arange(6)
 
 
 class Setup(NamedTuple):
@@ -46,6 +47,8 @@ class Setup(NamedTuple):
     steps: int = 300
     branches: int = factors.BASE_BRANCHES
     head_size: int = factors.BASE_HEAD_SIZE
+    # A text file, or None for the source of Python's standard library.
+    data: str | None = None
 
 
 def _model(setup: Setup) -> tuple[Callable[[Any, Array], Array], Callable[[Array], Any]]:
@@ -63,10 +66,10 @@ def _model(setup: Setup) -> tuple[Callable[[Any, Array], Array], Callable[[Array
 @functools.lru_cache(maxsize=1)
 def _trainer(setup: Setup) -> Callable[[float, int], float]:
     """From a rate and a seed to the validation loss. It compiles once for all of them."""
-    corpus, (forward, init), steps = text.load(None, CONTEXT), _model(setup), setup.steps
+    corpus, (forward, init), steps = text.load(setup.data, CONTEXT), _model(setup), setup.steps
     shapes = jax.eval_shape(init, jax.random.key(0))
     with mock.patch.multiple(factors, BASE_BRANCHES=setup.branches, BASE_HEAD_SIZE=setup.head_size):
-        scales = setup.model in ("traced", "gpt2")
+        scales = setup.model == "traced"
         layout = mup.infer_layout(forward, shapes, np.zeros((1, CONTEXT), int), scales=scales)
 
     def optimizer(peak: Any) -> optax.GradientTransformation:
@@ -129,28 +132,52 @@ def constants(rows: list[str]) -> None:
         )
 
 
-def _best(rates: np.ndarray, losses: np.ndarray) -> str:
-    """The vertex of a parabola through the best run and its neighbours."""
-    if (i := np.nanargmin(losses)) in (0, len(rates) - 1):
-        return f"{rates[i]:.3g}, at the edge"
-    a, b, _ = np.polyfit(np.log(rates[i - 1 : i + 2]), losses[i - 1 : i + 2], 2)
-    return f"{np.exp(-b / 2 / a):.3g}"
+def _gpt2(width: int) -> Setup:
+    return Setup("gpt2", "adamw", width, heads=width // 16, steps=200, data=shakespeare())
+
+
+def _sweep_recipe(widths: Sequence[int], rates: Any = None) -> Any:
+    corpus = text.load(shakespeare(), CONTEXT)
+
+    def build(width: int) -> tuple[Any, Any]:
+        forward, init = _model(_gpt2(width))
+        return forward, jax.jit(init)(jax.random.key(0))
+
+    return mup.sweep(
+        build,
+        lambda forward, params, tokens: cross_entropy(forward(params, tokens[:, :-1]), tokens),
+        lambda step: corpus.batch(0, step, BATCH, CONTEXT),
+        steps=_gpt2(WIDE).steps,
+        held_out=corpus.validation(BATCH, CONTEXT)[::2],
+        widths=widths,
+        learning_rates=rates,
+        path=RESULTS.with_name("unedited-sweep.json"),
+    )
+
+
+def _sweep_adamw(widths: Sequence[int], rates: Any = ADAMW_RATES) -> Any:
+    def train(width: int, learning_rate: float, seed: int) -> float:
+        return final_loss(_gpt2(width), learning_rate, seed)
+
+    return mup.sweep(train=train, widths=widths, learning_rates=rates)
 
 
 def transfer() -> None:
+    """Sweeps small models, and then trains the wide one at their best rate and its neighbours."""
     figure = Figure(figsize=(10, 4), layout="constrained")
-    titles = {"sso": "infer_layout and mup.sso", "adamw": "Its own initialiser and optax.adamw"}
-    for axes, (name, rates) in zip(figure.subplots(1, 2, sharey=True), RATES.items(), strict=True):
-        for width in WIDTHS:
-            setup = Setup("gpt2", name, width, steps=200)
-            losses = np.array([final_loss(setup, rate) for rate in rates])
-            print(f"{name} {width}: best rate {_best(rates, losses)}", losses.round(3), flush=True)
-            axes.plot(rates, losses, ".-", label=f"width {width}")
-        axes.set(xscale="log", xlabel="learning rate", title=titles[name])
-        axes.set_xticks(rates, [f"{rate:g}" for rate in rates], fontsize="small")
-        axes.set_xticks([], minor=True)
-    figure.axes[0].set_ylabel("validation loss")
-    figure.axes[0].legend()
+    sweeps = {"mup.prepare": _sweep_recipe, "Its own initialiser and optax.adamw": _sweep_adamw}
+    for axes, (name, sweep) in zip(figure.subplots(1, 2, sharey=True), sweeps.items(), strict=True):
+        small = sweep(WIDTHS)
+        predicted = float(f"{small.learning_rate:.2g}")
+        wide = sweep([WIDE], [predicted * factor for factor in (0.25, 0.5, 1, 2)])
+        print(f"{name}: {small}\nThe wide model, around {predicted}: {wide}\n", flush=True)
+        small.plot(axes=axes)
+        axes.plot(wide.learning_rates, wide.losses[WIDE], "o-", color="C3", label=f"width {WIDE}")
+        axes.axvline(predicted, color="C3", linestyle=":", label="predicted rate")
+        axes.set(title=name, ylabel="validation loss")
+        axes.autoscale()
+        axes.label_outer()
+        axes.legend(fontsize="small")
     figure.suptitle("Hugging Face's GPT-2, unedited")
     figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
 
