@@ -65,7 +65,8 @@ def unreadable(specs: Sequence[ParamSpec], every: Mapping[str, ParamSpec]) -> Va
     if any(spec.reading.traced for spec in specs):
         first = "The forward pass does not show what these parameters are:"
         last = (
-            f"Check these guesses, and pass them to `prepare` or `infer_layout`:\nrules={guesses}"
+            "Pass any that are not to be trained, such as fp8 scales, with the batch. For the "
+            f"rest, check these guesses and add them to the call:\nrules={guesses}"
         )
     else:
         first = "Cannot tell from names what these parameters are:"

@@ -21,8 +21,9 @@ from optax_mup._tools.pretrained import fine_tuning
 from optax_mup._trees import flatten, is_function, nnx_of, path_of
 
 _ORDER = "The order is `prepare(key, loss, params, *batch, steps=...)`."
-# The recipe's bound is 4 units, so this leaves the weights room to grow.
-_FIRST_RADIUS = 1.0
+# The recipe's bound is 4 units, so this leaves the weights room to grow. Under a lower bound, they
+# start at the same share of it.
+_FIRST_RADIUS, _FIRST_SHARE = 1.0, 0.25
 
 
 def _require_key(key: Any) -> None:
@@ -137,6 +138,12 @@ def prepare(
     if pretrained:
         check_layout(forward, forward.weights, layout, scales=False)
         return params, *fine_tuning(steps, params, layout, forward, **options)
-    params = initialize(key, params, radius=_FIRST_RADIUS, layout=layout)
+    bound = options.get("radius")
+    radius = (
+        min(_FIRST_RADIUS, bound * _FIRST_SHARE)
+        if isinstance(bound, int | float)
+        else _FIRST_RADIUS
+    )
+    params = initialize(key, params, radius=radius, layout=layout)
     check_layout(forward, flatten(params).arrays, layout, scales=True)
     return params, recipe(steps, layout=layout, **options), layout

@@ -156,7 +156,8 @@ BAD = {
     "a NaN input": (loss, PARAMS, X, np.where(Y > 390, np.nan, Y), "NaN in argument 2 of the"),
     "a NaN by name": (lambda p, b: loss(p, **b), PARAMS, {"x": X * np.nan, "y": Y}, "NaN in 'x'"),
     "a NaN weight": (loss, PARAMS | {"last": np.full((16, 1), np.nan)}, X, Y, "parameter 'last'"),
-    "an infinite target": (loss, PARAMS, X, Y * np.inf, "The loss is inf.*infinity in the batch"),
+    "an infinite target": (loss, PARAMS, X, Y * np.inf, "The loss is inf.*an infinity in it"),
+    "an empty batch": (loss, PARAMS, X[:0], Y[:0], "an empty batch"),
     "a NaN gradient": (
         *(lambda p, x, y: loss(p, x, y) + jnp.linalg.norm(0 * p["last"]), PARAMS, X, Y),
         "gradient of 'last' is not finite",

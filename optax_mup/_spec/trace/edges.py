@@ -9,27 +9,31 @@ from optax_mup._spec.trace.roles import Roles
 from optax_mup._spec.trace.uses import Use
 
 _CARRIES_RAW = ops.MOVES | ops.JOINS | ops.SUMS
+# These leave a large output large. A ReLU or a softplus only keeps it positive.
+_KEEPS_SIZE = {"max", "softplus", "reduce_sum", "reduce_max", "reduce_min", "cumsum"}
 
 
 class Output(NamedTuple):
-    """A head whose output is no logit, since the loss takes a target from it."""
+    """A last layer whose output is no logit, since the loss takes a target from it."""
 
     use: Use
-    errors: list[Node]
+    # Its output at each use, and the constants between the parameter and those.
+    nodes: list[Node]
+    multiplier: float
     biases: list[str]
 
 
 class Edges:
-    """Each is keyed by the path of a matrix.
+    """Each is keyed by the path of a parameter.
 
     Attributes:
-      raw: the matrices with no other matrix or table before them.
-      partly_raw: those whose input has raw data beside a layer's output, as after a concatenation.
-      outputs: the heads that have a target.
+      raw: the uses of the matrices with no other matrix or table before them.
+      partly_raw: of those that see raw data beside a layer's output, as after a concatenation.
+      outputs: the heads that have a target, and the biases that do without a head.
     """
 
     def __init__(self, roles: Roles) -> None:
-        self._roles, uses = roles, roles.uses
+        self._roles, uses, structure = roles, roles.uses, roles.structure
         layers = ("product", "lookup", "window", "kernel", "token")
         deep, fed = set[Node](), set[Node]()
         for node in roles.graph.nodes:
@@ -42,26 +46,32 @@ class Edges:
                 carries = node.floating and node.data
             if carries:
                 fed.add(node)
-        adapters = roles.structure.adapters
-        self.raw: dict[str, Use] = {}
-        self.partly_raw: dict[str, Use] = {}
+
+        def is_raw(x: Node | None) -> bool:
+            return x is not None and x not in deep and (x.data or x.captured or not x.learned)
+
+        self.raw: dict[str, list[Use]] = {}
+        self.partly_raw: dict[str, list[Use]] = {}
         self.outputs: dict[str, Output] = {}
         for path, reading in roles.found.items():
             own = [use for use in uses.by_path[path] if use.kind == "product"]
-            if reading.role not in ("hidden", "head") or not own:
-                continue
             # The factors of one matrix, as in LoRA, share their size between them.
-            if own[0].held.summed or own[0].node in adapters:
+            if not own or own[0].held.summed or own[0].node in structure.adapters:
                 continue
-            inputs = [use.operand for use in own if use.operand in uses.active] or [own[0].operand]
-            if all(x and x not in deep and (x.data or x.captured or not x.learned) for x in inputs):
-                self.raw[path] = own[0]
-            elif inputs[0] in fed:
-                self.partly_raw[path] = own[0]
-            if reading.role == "head" and (
-                found := next(filter(None, map(self._output, own)), None)
-            ):
+            # Where the model takes a derivative, a matrix also multiplies constants.
+            own = [use for use in own if use.operand in uses.active] or own[:1]
+            if reading.role != "embedding" and all(is_raw(use.operand) for use in own):
+                self.raw[path] = own
+            elif reading.role != "embedding" and all(use.operand in fed for use in own):
+                self.partly_raw[path] = own
+            last = [use for use in own if use.node in structure.last]
+            if reading.role == "head" and last and (found := self._output(last)):
                 self.outputs[path] = found
+        taken = {path for output in self.outputs.values() for path in output.biases}
+        for path in (p for p, x in roles.found.items() if x.role == "bias" and p not in taken):
+            own = [x for x in uses.by_path[path] if x.kind == "bias" and x.node in structure.last]
+            if own and (found := self._output(own)):
+                self.outputs[path] = found._replace(biases=[])
 
     def biases(self, way: Iterable[Node]) -> list[str]:
         own = (use for node in way for use in self._roles.uses.by_node(node, "bias"))
@@ -72,20 +82,28 @@ class Edges:
         way = self._roles.structure.linear_from(use.node)
         return any(user.op in ("sin", "cos") for node in way for user in node.users)
 
-    def _output(self, use: Use) -> Output | None:
+    def _output(self, own: list[Use]) -> Output | None:
         def passes(node: Node, operand: Node) -> bool:
-            # A ReLU or a softplus keeps an output positive, and leaves a large one as it is.
-            plain = node.op in ("max", "softplus", "reduce_sum")
-            return plain or linear.is_linear(node, operand, self._roles.uses.active)
+            return node.op in _KEEPS_SIZE or linear.is_linear(
+                node, operand, self._roles.uses.active
+            )
 
-        def is_target(node: Node) -> bool:
-            return (node.data or node.captured) and not (node.learned and node.live)
+        def compares(node: Node) -> bool:
+            return node.op in ops.SUMS and not all(x.trains for x in node.inputs)
 
-        way = list(linear.follow(use.node, passes))
-        sums = [x for x in way if x.op in ops.SUMS and any(map(is_target, x.inputs))]
-        # A network may add its input to its output, and only then meet the target.
-        errors = [x for x in sums if len(linear.follow(x, passes).keys() & sums) == 1]
-        squashed = any(x.op in ops.SQUASHES - {"softplus"} for node in way for x in node.users)
-        if squashed or not errors:
+        nodes, multiplier, biases = [], 1.0, []
+        for use in own:
+            way = linear.follow(use.node, passes)
+            if any(x.op in ops.SQUASHES - {"softplus"} for node in way for x in node.users):
+                return None
+            if sums := [x.order for x in way if compares(x)]:
+                # A loop's outputs are compared with their targets all at once, after it ends.
+                gathered = (x for x in way if x.op == "collected" and x.order < min(sums))
+                nodes.append(max([use.node, *gathered], key=lambda x: x.order))
+                multiplier = way[nodes[-1]] * abs(use.held.multiplier)
+                biases += self.biases(way)
+        # A kernel that has a derivative of its own has lost it in the graph.
+        after = {x for node in nodes for x in linear.follow(node, lambda *_: True)}
+        if not nodes or any(map(ops.is_kernel, after)):
             return None
-        return Output(use, errors, self.biases(way))
+        return Output(own[0], list(dict.fromkeys(nodes)), multiplier, list(dict.fromkeys(biases)))

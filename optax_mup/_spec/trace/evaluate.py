@@ -1,6 +1,6 @@
 """Computes the values of a graph's nodes.
 
-A loop whose body is written out takes its first step. Inside a `shard_map`, a value is an array
+A loop whose body is written out takes a single step. Inside a `shard_map`, a value is an array
 that passes for replicated, while each device holds its own part in it.
 """
 
@@ -54,7 +54,7 @@ def _call(node: Node, *given: Any) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
-def compute(node: Node, given: list[Any]) -> Any:
+def compute(node: Node, given: list[Any], moment: float) -> Any:
     """The node's value, from those of its `operands`."""
     if node.equation:
         return _bind(node, given)[node.result]
@@ -69,14 +69,17 @@ def compute(node: Node, given: list[Any]) -> Any:
         case "softplus":
             return jnp.logaddexp(given[0], given[1] if given[1:] else 0)
         case "scanned":
-            return given[0][0]
+            return given[0][int(moment * len(given[0]))]
         case "collected":
             return jnp.broadcast_to(given[0], node.shape)
     return given[0]
 
 
-def evaluate(wanted: Iterable[Node], known: Mapping[Node, Any]) -> Values:
-    """`known`, which holds the graph's inputs, with `wanted` and all that they are made from."""
+def evaluate(wanted: Iterable[Node], known: Mapping[Node, Any], moment: float = 0) -> Values:
+    """`known`, which holds the graph's inputs, with `wanted` and all that they are made from.
+
+    Loops take the slice of their inputs that is this `moment`, from 0 to 1, of the way through.
+    """
     values, needed, waiting = dict(known), set[Node](), list(wanted)
     while waiting:
         if (node := waiting.pop()) not in needed and node not in values:
@@ -86,7 +89,7 @@ def evaluate(wanted: Iterable[Node], known: Mapping[Node, Any]) -> Values:
     for node in sorted(needed, key=lambda x: x.order):
         given = [values[x] for x in operands(node)]
         if not node.equation:
-            values[node] = compute(node, given)
+            values[node] = compute(node, given, moment)
             continue
         # The results of one equation share their list of operands.
         if operands(node) is not latest:

@@ -87,7 +87,7 @@ def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared
     flat, graph = traced.flat, traced.graph
     if not any(node.live for node in graph.params.values()):
         raise ValueError(
-            "No floating-point output of `forward` depends on `params`. It must compute the "
+            "No floating-point output of the function depends on `params`. It must compute the "
             "model's outputs or its loss from its first argument, and return them as arrays or a "
             "pytree of arrays."
         )
@@ -99,10 +99,11 @@ def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared
     found = {p: x._replace(factors=factors.of(p)) if factors else x for p, x in roles.found.items()}
     data = DataScales(traced, roles, found)
     if scales:
-        data.fit(resize=prepared)
+        data.fit_inputs(resize=prepared)
         table |= found
-    elif prepared:
-        data.fit_outputs()
+    # Pretrained first layers already suit their inputs, but a new head may not suit its targets.
+    if scales or prepared:
+        data.fit_targets()
     table |= data.readings
     layout = from_table(rules, table, {}, "mup")
     # A parameter that cannot be read is refused here, and not at the first step.

@@ -6,17 +6,12 @@ values and one batch show both. Whatever is not known is taken to be of unit siz
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from optax_mup._spec.reading import Factor, FactorKind, Reading
+from optax_mup._spec.trace.batch import Batch
 from optax_mup._spec.trace.edges import Edges
-from optax_mup._spec.trace.evaluate import Values, evaluate, rms, zeros_like
 from optax_mup._spec.trace.forward import Forward
 from optax_mup._spec.trace.graph import Node
 from optax_mup._spec.trace.roles import Roles
@@ -26,6 +21,7 @@ from optax_mup._spec.trace.uses import Use
 _ORDINARY = 2.5
 # With no batch to tell, a first layer this much smaller than usual was made for large inputs.
 _MADE_SMALL = 1 / 50
+_MOST_USES = 8
 
 
 def _unusual(size: float | None) -> float:
@@ -38,58 +34,50 @@ def _unusual(size: float | None) -> float:
     return size ** float(np.clip(math.log2(max(size, 1 / size) / _ORDINARY), 0, 1))
 
 
-def _spread_rms(x: Any) -> Array:
-    """0 for an array of equal entries, which is a placeholder and says nothing."""
-    return jnp.where(jnp.min(x) < jnp.max(x), rms(x), 0)
-
-
-def _spreads(arrays: dict[str, Any]) -> dict[str, Array]:
-    return jax.tree.map(_spread_rms, arrays)
-
-
-def _measured(function: Callable[..., Any], *arguments: Any) -> dict[str, float]:
-    """The sizes that `function` gives by path, but for those that are 0 or not finite."""
-    # Importing this registers primitives with JAX, which `import optax_mup` must not do.
-    from jax.experimental import multihost_utils
-
-    # The values are at hand even if `infer_layout` is called inside a `jit`.
-    with jax.core.eval_context():  # pyright: ignore[reportAttributeAccessIssue]
-        found = jax.device_get(jax.jit(function)(*arguments))
-        # Each process may have a batch of its own, but all must have one layout.
-        found = multihost_utils.broadcast_one_to_all(found)
-    return {path: float(x) for path, x in found.items() if 0 < x < math.inf}
-
-
 class DataScales:
     """Adds factors to the readings of `table`. `readings` are those that have gained one."""
 
     def __init__(self, forward: Forward, roles: Roles, table: dict[str, Reading]) -> None:
-        self._forward, self._roles, self._table, self._edges = forward, roles, table, Edges(roles)
+        self._roles, self._table = roles, table
+        self._edges, self._batch = Edges(roles), Batch(forward, roles)
         self.readings: dict[str, Reading] = {}
 
-    def fit_outputs(self) -> None:
-        """For pretrained weights, whose first layers already suit their inputs."""
-        self._fit_targets(self._sizes({}))
-
-    def fit(self, resize: bool) -> None:
+    def fit_inputs(self, resize: bool) -> None:
         """With `resize`, a first layer that ignores how large its inputs are is drawn again."""
-        forward, edges = self._forward, self._edges
-        first = {path: use for path, use in edges.raw.items() if self._is_first_layer(use)}
-        given = {path: forward.weights[path] for path in first if path in forward.weights}
-        weights = _measured(_spreads, given) if given else {}
-        sizes = self._sizes(edges.raw | (edges.partly_raw if resize else {}))
-        outputs = [
-            self._first_layer(use, weights.get(path), sizes.get(f"in {path}"), resize)
-            for path, use in first.items()
+        edges, batch = self._edges, self._batch
+        seeing = edges.raw | (edges.partly_raw if resize else {})
+        # The scale of a matrix that the model normalises does nothing.
+        seeing = {path: own for path, own in seeing.items() if own[0] not in self._roles.normalised}
+        first = [
+            path for path in seeing if path in edges.raw and self._is_first_layer(seeing[path][0])
         ]
-        for path in self._table.keys() - first.keys():
-            size = sizes.get(f"in {path}", 1)
-            use = edges.raw.get(path) or edges.partly_raw.get(path)
-            if (path in edges.raw or size > 1) and use not in self._roles.normalised:
+        weights, sizes = batch.weights(first), batch.inputs(_operands(seeing))
+        outputs = [
+            self._first_layer(seeing[path][0], weights.get(path), sizes.get(path), resize)
+            for path in first
+        ]
+        for path, size in sizes.items():
+            if path not in first and (path in edges.raw or size > 1):
                 self._add(path, "inputs", size, 1 / _unusual(size))
         if max(outputs, default=1) > _ORDINARY:
-            self._after_large_inputs()
-        self._fit_targets(sizes)
+            # With no norm on the way, a first layer's large outputs reach the head.
+            heads = (path for path, x in self._table.items() if x.role == "head")
+            uses = {
+                path: self._roles.uses.by_path[path][:1] for path in heads if path not in seeing
+            }
+            for path, size in batch.inputs(_operands(uses), real=True).items():
+                self._add(path, "inputs", size, 1 / _unusual(max(size, 1)))
+
+    def fit_targets(self) -> None:
+        for path, size in self._batch.targets(self._edges.outputs).items():
+            use, *_, biases = self._edges.outputs[path]
+            # The scale already cancels a small constant of the model's.
+            value = _unusual(size * self._constant(path))
+            # A matrix that the model normalises has its size from a gain.
+            norm = self._roles.normalised.get(use)
+            sized = [norm.gain.path] if norm and norm.gain else [] if norm else [path]
+            for own in (*sized, *(x for x in biases if x not in self.readings)):
+                self._add(own, "targets", size, value)
 
     def _add(self, path: str, kind: FactorKind, size: float, value: float) -> None:
         if value == 1 and kind != "author":
@@ -108,9 +96,7 @@ class DataScales:
         reading, output = self._table[use.path], self._roles.outputs.get(use)
         attends = output and not {"query", "key"}.isdisjoint(output.places)
         plain = all(factor.kind == "constant" for factor in reading.factors)
-        return (
-            reading.role == "hidden" and plain and not attends and use not in self._roles.normalised
-        )
+        return reading.role == "hidden" and plain and not attends
 
     def _first_layer(
         self, use: Use, weight: float | None, size: float | None, resize: bool
@@ -126,11 +112,11 @@ class DataScales:
         # What the author's layer multiplies the RMS of its inputs by.
         gain = max(constant, 1) if weight is None else constant * weight * math.sqrt(fan_in)
         gain = 1 if by_width else gain
-        # Glorot's is the least of the usual initialisers, and a third of it is still no accident.
-        usual = math.sqrt(2 * fan_in / (fan_in + fan_out * _window(reading)))
-        chosen = not min(usual, 1) / _ORDINARY < gain < _ORDINARY
+        # Glorot's size falls with the width, as muP's must not, so it is not kept.
+        glorot = math.sqrt(2 * fan_in / (fan_in + fan_out * _window(reading)))
+        chosen = not (1 / _ORDINARY < gain < _ORDINARY or math.isclose(gain, glorot, rel_tol=0.15))
         if size is None:
-            wanted = gain if gain < min(_MADE_SMALL, usual / _ORDINARY) else _unusual(max(gain, 1))
+            wanted = gain if chosen and gain < _MADE_SMALL else _unusual(max(gain, 1))
         else:
             # However small the start, the layer must be able to reach outputs of unit size.
             wanted = _unusual(max(gain * size, 1)) / _unusual(size)
@@ -151,85 +137,13 @@ class DataScales:
                 self._add(bias, "angles" if periodic else "outputs", output, output)
         return output / angles
 
-    def _known(self, weights: dict[str, Any], arrays: list[Any]) -> Values:
-        graph = self._roles.graph
-        known = dict(zip(graph.inputs[len(graph.params) :], arrays, strict=True))
-        for path, node in graph.params.items():
-            is_gain = path in self._table and self._table[path].role == "gain"
-            known[node] = weights[path] if path in weights else zeros_like(node) + int(is_gain)
-        return known
 
-    def _sizes(self, inputs: dict[str, Use]) -> dict[str, float]:
-        """The RMS of each raw input, and of each error over what its head's output does to it.
-
-        Every matrix counts as zeros here, so that only the data are left.
-        """
-        forward, outputs = self._forward, self._edges.outputs
-        nodes = {p: x.operand for p, x in inputs.items() if x.operand}
-        if forward.values is None or not (nodes or outputs):
-            return {}
-        products = self._roles.structure.products
-        matrices = {path for path, x in self._table.items() if x.in_axes and x.role != "gain"}
-
-        def sizes(weights: dict[str, Any], arrays: list[Any]) -> dict[str, Array]:
-            known = self._known(weights, arrays) | {x: zeros_like(x) for x in products}
-            errors = [x for output in outputs.values() for x in output.errors]
-            values = evaluate([*nodes.values(), *errors], known)
-            found = {f"in {path}": _spread_rms(values[x]) for path, x in nodes.items()}
-            for path, (use, errors, _) in outputs.items():
-                moved = evaluate(errors, known | {use.node: _signs(use.node)})
-                each = [_reach(values[x], moved[x] - values[x]) for x in errors]
-                found[f"error {path}"] = jnp.max(jnp.nan_to_num(jnp.stack(each), posinf=0))
-            return found
-
-        vectors = {path: x for path, x in forward.weights.items() if path not in matrices}
-        return _measured(sizes, vectors, forward.values)
-
-    def _after_large_inputs(self) -> None:
-        """With no norm on the way, a first layer's large outputs reach the head."""
-        forward, uses = self._forward, self._roles.uses
-        heads = [path for path, x in self._table.items() if x.role == "head"]
-        nodes = {
-            path: uses.by_path[path][0].operand for path in heads if path not in self._edges.raw
-        }
-        nodes = {path: x for path, x in nodes.items() if x}
-        if forward.values is None or len(forward.weights) < len(self._roles.graph.params):
-            return
-
-        def sizes(weights: dict[str, Any], arrays: list[Any]) -> dict[str, Array]:
-            values = evaluate(nodes.values(), self._known(weights, arrays))
-            return {path: rms(values[x]) for path, x in nodes.items()}
-
-        for path, size in _measured(sizes, forward.weights, forward.values).items():
-            self._add(path, "inputs", size, 1 / _unusual(max(size, 1)))
-
-    def _fit_targets(self, sizes: dict[str, float]) -> None:
-        for path, (use, _, biases) in self._edges.outputs.items():
-            if size := sizes.get(f"error {path}"):
-                # The size is that of the product alone, and the scale cancels a small constant.
-                value = _unusual(size / abs(use.held.multiplier) * self._constant(path))
-                # A matrix that the model normalises has its size from a gain.
-                norm = self._roles.normalised.get(use)
-                sized = [norm.gain.path] if norm and norm.gain else [] if norm else [path]
-                for own in (*sized, *(x for x in biases if x not in self.readings)):
-                    self._add(own, "targets", size, value)
+def _operands(uses: dict[str, list[Use]]) -> dict[str, list[Node]]:
+    """Of a long Python loop, a few steps from start to end."""
+    few = {path: own[:: math.ceil(len(own) / _MOST_USES)] for path, own in uses.items()}
+    return {path: [use.operand for use in own if use.operand] for path, own in few.items()}
 
 
 def _window(reading: Reading) -> int:
     """The positions in a convolution's window, whose channels are taken to be its last in axis."""
     return math.prod(reading.shape[axis] for axis in reading.in_axes[:-1])
-
-
-def _signs(node: Node) -> Array:
-    """Entries of 1 and -1 in turn, which survive where a model subtracts its outputs' mean."""
-    zeros = zeros_like(node)
-    signs = 1 - 2 * (np.arange(node.shape[-1]) % 2) if node.shape else np.ones(())
-    return zeros + jnp.broadcast_to(signs.astype(zeros.dtype), node.shape)
-
-
-def _reach(error: Array, change: Array) -> Array:
-    """How large an output must be to undo `error`, if one of unit size makes this `change`.
-
-    It is below 1 only if every error is, since rare targets, such as rewards, must be reached too.
-    """
-    return jnp.clip(1, rms(error) / rms(change), jnp.max(jnp.abs(error)) / rms(change))

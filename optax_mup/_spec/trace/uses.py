@@ -277,6 +277,14 @@ def _settled(uses: list[Use], active: set[Node]) -> list[Use]:
         uses = [use for use in uses if not use.tentative]
     else:
         uses = [use for use in uses if not use.held.summed or use.kind == "kernel"]
+    # A derivative multiplies a matrix by the identity's rows, which look like one-hots.
+    summed = [use.ins for use in uses if use.kind == "product" and use.operand in active]
+    uses = [
+        use
+        for use in uses
+        if not (use.kind == "lookup" and use.node.op in ops.DOTS and use.ins in summed)
+        or use.operand in active
+    ]
     order = get_args(Kind)
     best = min((use.kind for use in uses), key=order.index, default=None)
     # A tied table is both looked up and multiplied.

@@ -43,7 +43,8 @@ def computed_weights(graph: Graph) -> set[Node]:
     weights = []
     for node in (node for node in graph.nodes if node.learned and node.inputs):
         own, before, sides = 0, 0, _weight_sides(node)
-        for x in node.inputs:
+        # A step that is added with no gradient, as in first-order MAML, leaves a weight a weight.
+        for x in (x for x in node.inputs if x.trains or node.op not in ops.SUMS):
             before |= applied.get(x, 0)
         parts = [x for x in node.inputs if whole.get(x)]
         if sides and len(parts) == 2 and merged.isdisjoint(parts):

@@ -110,7 +110,9 @@ def _not_finite(loss: float, broken: list[str]) -> str:
         cause = "the square root or the norm of zeros, or a `where` that hides a NaN"
     else:
         what = f"The loss is {loss}"
-        cause = "an infinity in the batch, a label or token out of range, or a logarithm of 0"
+        cause = (
+            "an empty batch, an infinity in it, a label or token out of range, or a logarithm of 0"
+        )
     return (
         f"{what} on this batch, so nothing could be learned. Look for "
         f"{cause}. `jax.config.update('jax_debug_nans', True)` shows where a NaN arises."

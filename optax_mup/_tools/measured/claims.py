@@ -16,7 +16,8 @@ MOST_OFF = 4.0
 _LEAST_SIDE = 8
 
 # "scanned" and "absent" are axes of which the layer takes one slice, in a scan or otherwise.
-Axis = Literal["summed", "output", "separate", "scanned", "absent", "unclear"]
+# The halves of a "window" share both inputs and outputs, as do those of LoRA's inner axis.
+Axis = Literal["summed", "window", "output", "separate", "scanned", "absent", "unclear"]
 
 
 class Measured(NamedTuple):
@@ -42,7 +43,9 @@ def read_axes(site: Site, halves: Halves | None) -> dict[int, Axis]:
             return "scanned" if place < scans and direct else "absent"
         if outputs < _APART:
             return "separate" if inputs < _APART else "output"
-        return "summed" if outputs > _TOGETHER and not inputs > _APART else "unclear"
+        if outputs > _TOGETHER:
+            return "window" if inputs > _APART else "summed"
+        return "unclear"
 
     return {axis: kind(i, *own) for i, (axis, *own) in enumerate(zip(axes, *halves, strict=True))}
 
@@ -56,13 +59,14 @@ def _fits(spec: ParamSpec, traced: ParamSpec, measured: Measured) -> bool:
     if spec.role != "gain" and (ins | outs) & set(named("scanned")):
         return False
     # Experts' outputs are summed too, but under gates that add up to 1, which only a trace shows.
-    unsummed = outs | (stack - set(traced.stack_axes if traced.hidden else ()))
-    if unsummed & set(named("summed")):
+    stack -= set(traced.stack_axes if traced.hidden else ())
+    if outs & set(named("summed")) or stack & set(named("summed", "window")):
         return False
     multiplies = site.kind in ("product", "multiply")
     match spec.role:
         case "gain":
-            return multiplies
+            dense = site.kind == "product" and not site.is_convolution and named("summed")
+            return multiplies and not (dense and outs & set(named("output")))
         case "bias":
             return site.kind == "add" or (site.kind == "lookup" and not outs & set(named("absent")))
         case "embedding":
@@ -107,17 +111,19 @@ def _is_layer(measured: Measured) -> bool:
     shape = measured.site.way[0].shape
     sides = (math.prod(shape[a] for a in measured.named(kind)) for kind in ("summed", "output"))
     is_product = measured.site.kind == "product" and _meets_data(measured.site)
-    return is_product and min(sides) >= _LEAST_SIDE
+    # The spread of a weight's noise is a set value, though it is as large as that weight.
+    is_spread = any(x.random for x in measured.site.sides)
+    return is_product and not is_spread and min(sides) >= _LEAST_SIDE
 
 
 def as_rule(measured: Measured) -> Rule:
     """The reading that one site gives."""
     named, rank = measured.named, len(measured.site.way[0].shape)
-    outs = named("output", "unclear") or (rank - 1,)
+    outs = named("output", "window", "unclear") or (rank - 1,)
     if measured.site.kind == "lookup" and named("absent"):
         return Rule("embedding", in_axes=named("absent"), out_axes=outs)
     if measured.site.is_convolution and named("output"):
-        ins = named("summed", "unclear", "absent")
+        ins = named("summed", "window", "unclear", "absent")
         return Rule("hidden", in_axes=ins, out_axes=named("output"))
     if named("summed"):
         return Rule("hidden", in_axes=named("summed"), out_axes=outs)
@@ -130,7 +136,7 @@ def in_words(measured: Measured) -> str:
     kind, named = measured.site.kind, measured.named
     parts = ["it is looked up" if kind == "lookup" else f"it {verbs[kind]} an activation"]
     meanings: dict[str, tuple[int, ...]] = {
-        "is summed over": named("summed"),
+        "is summed over": named("summed", "window"),
         "gives separate outputs": named("output"),
         "has separate inputs and outputs": named("separate"),
         "is taken one slice at a time": named("scanned", "absent"),

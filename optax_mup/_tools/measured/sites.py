@@ -1,7 +1,11 @@
 """Finds where a parameter, or any expression in it, meets another array."""
 
 import heapq
-from typing import Literal, NamedTuple
+import itertools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.evaluate import operands
@@ -69,12 +73,29 @@ def _may_be_weight(kind: Kind, node: Node, weight: Node, others: list[Node]) -> 
     if kind == "lookup":
         # The matrices of the experts that a router has picked.
         return sum(n > 1 for n in node.params["slice_sizes"]) > 1
-    if kind == "opaque" or node.op == "carry" or any(x.learned and x.data for x in others):
+    if kind == "opaque" or node.op == "carry":
         return False
     if kind == "product" or node.op in ("concatenate", "stack"):
         return not any(x.data or x.captured for x in others)
     copied = (x for x in ops.origin(weight) if x.op not in ("scanned", "shard"))
-    return node.size <= min(x.size for x in (weight, *copied))
+    repeated = node.size > min(x.size for x in (weight, *copied))
+    return not repeated and not any(x.live and x.learned and _is_from_batch(x) for x in others)
+
+
+def _is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32
+
+
+def _is_from_batch(node: Node) -> bool:
+    """Noise on a weight comes from an argument too, but from no other than a random key."""
+    seen, waiting = set[Node](), [node]
+    while waiting:
+        node = waiting.pop()
+        if node.op in ("input", "carry") and not _is_key(node.aval.dtype):
+            return True
+        seen.add(node)
+        waiting += [x for x in node.inputs if x.data and x not in seen]
+    return False
 
 
 def find_sites(parameter: Node) -> list[Site]:
@@ -100,7 +121,9 @@ def find_sites(parameter: Node) -> list[Site]:
             heapq.heappush(waiting, (user.order, user))
     # A mask or a frozen matrix on the way to a product with the data does not make a layer.
     layers = [x for x in sites if x.kind == "product" and x.other and x.other.data and is_matrix]
-    passed = {node for site in layers for node in site.way}
+    passed = set[Node]()
+    for site in layers:
+        passed.update(itertools.takewhile(lambda x: not ops.is_contraction(x), reversed(site.way)))
     return [x for x in sites if x.kind in ("product", "lookup") or x.node not in passed]
 
 
