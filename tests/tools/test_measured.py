@@ -118,6 +118,44 @@ def test_what_the_tracer_cannot_know_is_refused_with_a_rule_that_works(layer, ru
     assert mup.prepare(*given, steps=10, rules=pasted(error))[2].specs["w"].bounded
 
 
+def noisy(p, x, key):
+    noise = jax.nn.softplus(p["spread"]) * jax.random.normal(key, (16, 24))
+    return layer_loss(jnp.matmul)(p | {"w": p["w"] + noise}, x)
+
+
+def first_order_maml(p, x, key):
+    slope = jax.lax.stop_gradient(jax.grad(layer_loss(jnp.matmul))(p, x[:3]))
+    return layer_loss(jnp.matmul)(jax.tree.map(lambda w, g: w - 0.01 * g, p, slope), x[3:])
+
+
+def with_a_hessian(p, x, key):
+    return jnp.sum(jax.vmap(jax.hessian(lambda x: layer_loss(jnp.matmul)(p, x)))(x) ** 2)
+
+
+@pytest.mark.parametrize("loss", [noisy, first_order_maml, with_a_hessian])
+def test_weights_that_the_loss_changes_or_differentiates_are_still_matrices(loss):
+    params = PARAMS | ({"spread": np.full((16, 24), -5, np.float32)} if loss is noisy else {})
+    *_, layout = mup.prepare(KEY, loss, params, X, KEY, steps=10)
+    assert [layout.specs[path].role for path in ("first", "w")] == ["hidden", "hidden"]
+
+
+def test_a_window_is_no_stack_and_a_dense_matrix_no_gain():
+    def loss(p, x):
+        x = jax.lax.conv_general_dilated(
+            x, p["window"], (1,), "SAME", None, None, ("NWC", "WIO", "NWC")
+        )
+        return layer_loss(jnp.matmul)(p, x)
+
+    params = PARAMS | {"window": ref.gaussian(3, 16, 16) / 7}
+    rules = {
+        "window": mup.Rule(in_axes=1, out_axes=2),
+        "w": mup.Rule("gain", in_axes=0, out_axes=1),
+    }
+    with pytest.raises(ValueError, match="does not agree") as error:
+        mup.prepare(KEY, loss, params, X[None], steps=10, rules=rules)
+    assert pasted(error).keys() == rules.keys()
+
+
 MISREADINGS = {
     "unused behind a shut gate": (
         lambda x, w: x @ w,

@@ -33,6 +33,11 @@ def test_it_gives_what_the_three_calls_do():
     chex.assert_trees_all_equal(*(x.update(params, x.init(params), params) for x in (tx, own)))
 
 
+def test_the_weights_start_inside_a_small_bound():
+    params, tx, layout = prepare(loss, PARAMS, X, Y, radius=0.5)
+    assert mup.norm_report(params, tx.init(params), layout=layout).worst <= 0.26
+
+
 class Noisy(nnx.Module):
     def __init__(self, rngs):
         self.first, self.last = nnx.Linear(8, 16, rngs=rngs), nnx.Linear(16, 1, rngs=rngs)

@@ -24,11 +24,13 @@ class Output(NamedTuple):
 
 
 class Edges:
-    """Each is keyed by the path of a parameter.
+    """Parameters are given by their paths.
 
     Attributes:
       raw: the uses of the matrices with no other matrix or table before them.
       partly_raw: of those that see raw data beside a layer's output, as after a concatenation.
+      both_ways: the matrices that are also used transposed, by a derivative or a tied decoder.
+      centres: the tables that are only compared with raw data, as in k-means.
       outputs: the heads that have a target, and the biases that do without a head.
     """
 
@@ -52,6 +54,7 @@ class Edges:
 
         self.raw: dict[str, list[Use]] = {}
         self.partly_raw: dict[str, list[Use]] = {}
+        self.both_ways: set[str] = set()
         self.outputs: dict[str, Output] = {}
         for path, reading in roles.found.items():
             own = [use for use in uses.by_path[path] if use.kind == "product"]
@@ -60,13 +63,23 @@ class Edges:
                 continue
             # Where the model takes a derivative, a matrix also multiplies constants.
             own = [use for use in own if use.operand in uses.active] or own[:1]
-            if reading.role != "embedding" and all(is_raw(use.operand) for use in own):
-                self.raw[path] = own
+            forwards = [use for use in own if use.ins <= set(reading.in_axes)] or own
+            if len(forwards) < len(own):
+                self.both_ways.add(path)
+            if reading.role != "embedding" and all(is_raw(use.operand) for use in forwards):
+                self.raw[path] = forwards
             elif reading.role != "embedding" and all(use.operand in fed for use in own):
                 self.partly_raw[path] = own
             last = [use for use in own if use.node in structure.last]
             if reading.role == "head" and last and (found := self._output(last)):
                 self.outputs[path] = found
+        self.centres = [
+            path
+            for path, reading in roles.found.items()
+            if reading.role == "embedding"
+            if all(x.node in structure.last and is_raw(x.operand) for x in uses.by_path[path])
+            if all(x.kind == "bias" for x in uses.by_path[path])
+        ]
         taken = {path for output in self.outputs.values() for path in output.biases}
         for path in (p for p, x in roles.found.items() if x.role == "bias" and p not in taken):
             own = [x for x in uses.by_path[path] if x.kind == "bias" and x.node in structure.last]

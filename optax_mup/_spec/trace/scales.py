@@ -51,7 +51,12 @@ class DataScales:
         first = [
             path for path in seeing if path in edges.raw and self._is_first_layer(seeing[path][0])
         ]
-        weights, sizes = batch.weights(first), batch.inputs(_operands(seeing))
+        # A scale that suits the inputs would shrink what a tied decoder gives back.
+        one_way = {path: own for path, own in seeing.items() if path not in edges.both_ways}
+        weights, sizes = batch.weights(first), batch.inputs(_operands(one_way))
+        for path in edges.centres:
+            reason = "a set value: it is compared with raw data"
+            self.readings[path] = self._table[path]._replace(preset=True, reason=reason)
         outputs = [
             self._first_layer(seeing[path][0], weights.get(path), sizes.get(path), resize)
             for path in first

@@ -79,7 +79,7 @@ def _may_be_weight(kind: Kind, node: Node, weight: Node, others: list[Node]) -> 
         return not any(x.data or x.captured for x in others)
     copied = (x for x in ops.origin(weight) if x.op not in ("scanned", "shard"))
     repeated = node.size > min(x.size for x in (weight, *copied))
-    return not repeated and not any(x.live and x.learned and _is_from_batch(x) for x in others)
+    return not repeated and not any(x.trains and _is_from_batch(x) for x in others)
 
 
 def _is_key(dtype: Any) -> bool:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optax_mup as mup
@@ -113,6 +114,25 @@ LOSSES = {
     "in units from an array": (lambda p, x, y: jnp.mean((y.std() * output(p, x) - y) ** 2), 1),
     "a change of the input": (lambda p, x, y: jnp.mean((y + output(p, x) - (y + Y)) ** 2), 1),
     "logits": (lambda p, x, y: jax.nn.logsumexp(output(p, x) + y, 0).sum(), 1),
+    "relative": (lambda p, x, y: jnp.mean((output(p, x) / y - 1) ** 2), 300),
+    "masked": (lambda p, x, y: jnp.mean(Y.clip(0) * (output(p, x) - jnp.minimum(y, 1)) ** 2), 1),
+    "with an outlier": (
+        lambda p, x, y: optax.huber_loss(output(p, x), jnp.asarray(Y).at[0].set(1e4)).sum(),
+        1,
+    ),
+    "after a mask": (
+        lambda p, x, y: jnp.mean(((output(p, x) + np.float32([0, -1e9])).max(1) - Y[:, 0]) ** 2),
+        1,
+    ),
+    "pooled": (lambda p, x, y: jnp.mean((output(p, x).reshape(16, 4).sum(1) - y[:16, 0]) ** 2), 75),
+    "a hinge": (lambda p, x, y: jax.nn.relu(300 - jnp.sign(y) * output(p, x)).sum(), 1),
+    "a policy gradient": (lambda p, x, y: jnp.mean(X[:, 1:2] * (output(p, x) - y) ** 2), 1),
+    "after a scan": (
+        lambda p, x, y: jnp.mean(
+            (jax.lax.map(lambda x: output(p, x), x.reshape(8, 8, 8)) - y.reshape(8, 8, 1)) ** 2
+        ),
+        300,
+    ),
     "in a scan": (lambda p, x, y: jax.lax.map(lambda b: mlp(p, *b), (x[None], y[None])).sum(), 300),
 }
 
@@ -131,6 +151,66 @@ def test_small_targets_shorten_a_heads_steps_but_leave_its_bound():
 
 def test_a_rare_reward_is_not_taken_for_a_small_target():
     assert head(mlp, np.eye(64, 1, dtype=np.float32)) == (1, 1, 1)
+
+
+def test_padding_is_left_out_of_the_inputs_size():
+    x = np.where(np.arange(64)[:, None] < 40, np.float32(-999), X)
+    assert step(mup.prepare(KEY, mlp, weights(), x, Y, steps=10)[2], "first") == pytest.approx(1)
+
+
+@pytest.mark.parametrize("loop", ["scan", "python"])
+def test_a_sequence_that_starts_at_rest_is_measured_all_along(loop):
+    def loss(p, x):
+        def cell(state, x):
+            return jnp.tanh(state @ p["state"] + x @ p["first"]), None
+
+        state = jnp.zeros((8, 32))
+        if loop == "scan":
+            state = jax.lax.scan(cell, state, x)[0]
+        for own in x if loop == "python" else ():
+            state = cell(state, own)[0]
+        return state @ p["last"]
+
+    params = {key: weights()[key] for key in ("first", "last")} | {"state": ref.gaussian(32, 32)}
+    x = X.reshape(8, 8, 8) * np.float32([1e-3] + [1] * 7)[:, None, None]
+    assert step(mup.infer_layout(loss, params, x), "first") == pytest.approx(1)
+
+
+def test_a_siren_keeps_its_frequencies_under_a_loss_on_its_slope():
+    def loss(p, x):
+        slope = jax.grad(lambda x: jnp.sum(jnp.sin(30 * x @ p["first"]) @ p["last"]))(x)
+        return jnp.mean((slope - 1) ** 2)
+
+    def inside(p, x):
+        return loss({"first": 30 * p["first"], "last": p["last"]}, x / 30)
+
+    params = {key: weights(0.5)[key] for key in ("first", "last")}
+    np.testing.assert_array_equal(three_calls(inside, params, X)[0]["first"], params["first"])
+
+
+def test_a_tied_decoder_can_give_large_inputs_back():
+    def loss(p, x):
+        return jnp.mean((jax.nn.relu(x @ p["first"]) @ p["first"].T + p["bias"] - x) ** 2)
+
+    params = {"first": weights()["first"], "bias": np.zeros(8, np.float32)}
+    *_, layout = mup.prepare(KEY, loss, params, 100 * X, steps=10)
+    assert [step(layout, path) for path in params] == pytest.approx([1, 100], rel=0.1)
+
+
+def test_the_centres_of_k_means_stay_in_the_datas_units():
+    def loss(centres, x):
+        return jnp.square(x[:, None] - centres).sum(-1).min(-1).mean()
+
+    centres, _, layout = mup.prepare(KEY, loss, 100 * X[:4], 100 * X, steps=10)
+    np.testing.assert_array_equal(centres, 100 * X[:4])
+    assert not layout.specs[""].constrained
+
+
+def test_a_small_first_layer_starts_alike_at_any_width():
+    for width in (16, 1024):
+        params = [0.02 * ref.gaussian(4, width), ref.gaussian(width, 3)]
+        (first, _), _ = three_calls(lambda p, x: jnp.tanh(x @ p[0]) @ p[1], params, X[:, :4])
+        np.testing.assert_array_equal(first, params[0])
 
 
 def test_a_made_up_batch_or_a_jit_changes_nothing():
