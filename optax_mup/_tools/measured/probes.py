@@ -158,7 +158,7 @@ class Probes:
         assert site.other is not None
         x = self._real([site.other])[site.other].astype(jnp.float32)
         soft = (jnp.min(x) >= 0) & (jnp.max(x) <= 1.01) & (jnp.mean(x) <= _MOST_SHARE)
-        return soft | jnp.all((x == 0) | (x == jnp.max(x)))
+        return (jnp.max(x) > 0) & (soft | jnp.all((x == 0) | (x == jnp.max(x))))
 
     def sizes(self, site: Site) -> Sizes:
         parameter, weight, known = site.way[0], site.way[-1], self._around(site)
