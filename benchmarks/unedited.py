@@ -80,7 +80,7 @@ def _trainer(setup: Setup) -> Callable[[float, int], float]:
 
         if setup.optimizer == "sso":
             return mup.sso(rate, layout=layout)
-        return optax.adamw(rate, b2=0.95)
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95))
 
     @jax.jit
     def start(key: Array) -> tuple[Any, Any]:
