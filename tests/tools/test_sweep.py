@@ -19,6 +19,7 @@ from flax import nnx
 import optax_mup as mup
 from optax_mup._tools.sweep import data, trainer
 from optax_mup._tools.sweep.result import fit_optimum
+from optax_mup._tools.sweep.saved import Saved
 
 KEY, RATES = jax.random.key(0), (0.01, 0.02, 0.04, 0.08, 0.16)
 BATCHES = np.random.default_rng(0).standard_normal((20, 16, 4)).astype(np.float32)
@@ -383,3 +384,12 @@ def test_bad_arguments(runs, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         saving(**changes)
     assert (runs, os.listdir()) == ([], [])
+
+
+def test_a_file_of_format_1_opens(tmp_path):
+    (path := tmp_path / "sweep.json").write_text(
+        '{"optax_mup_sweep": 1, "groups": [{"settings": {"size": [8]}, "runs": ['
+        '{"learning_rate": 0.1, "seed": 0, "loss": 2.5}, '
+        '{"learning_rate": 1.0, "seed": 0, "loss": null}]}]}'
+    )
+    assert Saved(path).losses({"size": [8]}) == {(0.1, 0): 2.5, (1.0, 0): math.inf}
