@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import optax_mup as mup
@@ -36,8 +35,7 @@ def keras() -> str:
 
 
 def fine_tuning() -> str:
-    names = _run("fine-tuning.md", "A Hugging Face checkpoint")
-    pretrained = names["model"].params
-    unmoved, _, _ = names["fine_tune"](0.0, steps=1)
-    jax.tree.map(np.testing.assert_array_equal, unmoved, pretrained)
-    return _trained(names, 0.8) + "; a rate of 0 changes no bit"
+    names = _run("fine-tuning.md", "LoRA on a Hugging Face checkpoint")
+    roles = {spec.role for spec in mup.resolve(names["params"], layout=names["layout"]).values()}
+    assert roles == {"hidden"}, f"LoRA's factors were read as {roles}"
+    return _trained(names, 0.5)

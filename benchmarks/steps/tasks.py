@@ -71,18 +71,20 @@ def _language(task: Task) -> Problem:
     )
 
 
-def _images(task: Task) -> Problem:
+def fashion(split: str) -> Batch:
+    """Fashion-MNIST's "train" or "t10k", with standardised pixels."""
     folder = data_path("FASHION_MNIST", "the folder with Fashion-MNIST's four .gz files")
 
     def read(name: str, header: int) -> np.ndarray:
         return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
 
-    def split(name: str) -> Batch:
-        pixels = read(f"{name}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28, 1).astype(np.float32)
-        labels = read(f"{name}-labels-idx1-ubyte.gz", 8).astype(np.int32)
-        return (pixels - pixels.mean()) / pixels.std(), labels
+    pixels = read(f"{split}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28, 1).astype(np.float32)
+    labels = read(f"{split}-labels-idx1-ubyte.gz", 8).astype(np.int32)
+    return (pixels - pixels.mean()) / pixels.std(), labels
 
-    (images, labels), test = split("train"), split("t10k")
+
+def _images(task: Task) -> Problem:
+    (images, labels), test = fashion("train"), fashion("t10k")
 
     def batch(seed: int, step: int) -> Batch:
         chosen = np.random.default_rng([seed, step]).integers(len(labels), size=task.batch)
