@@ -128,13 +128,20 @@ def first_order_maml(p, x, key):
     return layer_loss(jnp.matmul)(jax.tree.map(lambda w, g: w - 0.01 * g, p, slope), x[3:])
 
 
+def weight_normed(p, x, key):
+    return layer_loss(jnp.matmul)(
+        p | {"w": p["w"] / jnp.linalg.norm(p["w"], axis=0) * p["gain"]}, x
+    )
+
+
 def with_a_hessian(p, x, key):
     return jnp.sum(jax.vmap(jax.hessian(lambda x: layer_loss(jnp.matmul)(p, x)))(x) ** 2)
 
 
-@pytest.mark.parametrize("loss", [noisy, first_order_maml, with_a_hessian])
+@pytest.mark.parametrize("loss", [noisy, first_order_maml, weight_normed, with_a_hessian])
 def test_weights_that_the_loss_changes_or_differentiates_are_still_matrices(loss):
-    params = PARAMS | ({"spread": np.full((16, 24), -5, np.float32)} if loss is noisy else {})
+    more = {noisy: {"spread": jnp.full((16, 24), -5.0)}, weight_normed: {"gain": jnp.ones(24)}}
+    params = PARAMS | more.get(loss, {})
     *_, layout = mup.prepare(KEY, loss, params, X, KEY, steps=10)
     assert [layout.specs[path].role for path in ("first", "w")] == ["hidden", "hidden"]
 

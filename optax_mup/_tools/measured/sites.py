@@ -91,7 +91,7 @@ def _is_from_batch(node: Node) -> bool:
     seen, waiting = set[Node](), [node]
     while waiting:
         node = waiting.pop()
-        if node.op in ("input", "carry") and not _is_key(node.aval.dtype):
+        if node.op in ("input", "carry") and node.data and not _is_key(node.aval.dtype):
             return True
         seen.add(node)
         waiting += [x for x in node.inputs if x.data and x not in seen]
