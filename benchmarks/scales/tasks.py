@@ -244,7 +244,7 @@ def house_prices() -> Task:
 
     def data(key: Array, size: int) -> tuple[Array, ...]:
         x = jax.random.normal(key, (size, 8))
-        return means + spreads * x, 3e5 * jnp.exp(0.3 * teacher(x))
+        return x * spreads + means, 3e5 * jnp.exp(0.3 * teacher(x))
 
     def loss(params: Any, x: Array, y: Array) -> Array:
         return jnp.mean(jnp.abs(model.apply(params, x) - y))
