@@ -138,7 +138,9 @@ def fno() -> Model:
 def swin() -> Model:
     """Attention in shifted windows, in two stages, with channels first and integer leaves."""
     # The package imports a module that Equinox no longer has, for a batch norm that Swin lacks.
-    sys.modules["equinox.experimental"] = mock.MagicMock()
+    import equinox
+
+    vars(equinox)["experimental"] = sys.modules["equinox.experimental"] = mock.MagicMock()
     from eqxvision.models import SwinTransformer
 
     table = {
