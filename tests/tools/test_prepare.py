@@ -109,6 +109,25 @@ def test_a_sharded_model_stays_sharded_and_is_read_alike(kind):
     chex.assert_trees_all_close(jax.device_get(params), expected, rtol=near)
 
 
+@pytest.mark.parametrize("inside", ["the model", "the loss"])
+def test_targets_of_either_sign_do_not_cancel_between_devices(inside):
+    mesh, rows = jax.make_mesh((8,), ("all",), (jax.sharding.AxisType.Auto,)), jax.P("all")
+
+    def by_shards(params, x, y):
+        def part(params, x, y):
+            if inside == "the loss":
+                return jax.lax.pmean(loss(params, x, y), "all")
+            return jnp.tanh(x @ params["first"]) @ params["last"]
+
+        joined = jax.P() if inside == "the loss" else rows
+        found = jax.shard_map(part, mesh=mesh, in_specs=(jax.P(), rows, rows), out_specs=joined)
+        found = found(params, x, y)
+        return found if inside == "the loss" else jnp.mean((found - y) ** 2)
+
+    *_, layout = prepare(by_shards, PARAMS, X, 100 * np.sign(X[:, :1]))
+    assert layout.specs["last"].scale == pytest.approx(800, rel=0.01)
+
+
 @pytest.mark.slow
 def test_the_check_holds_no_whole_matrix_or_activation_on_one_device(monkeypatch):
     def loss(params, x):

@@ -110,8 +110,9 @@ class Edges:
             if any(x.op in ops.SQUASHES - {"softplus"} for node in way for x in node.users):
                 return None
             if sums := [x.order for x in way if compares(x)]:
-                # A loop's outputs are compared with their targets all at once, after it ends.
-                gathered = (x for x in way if x.op == "collected" and x.order < min(sums))
+                # Outputs may be gathered from a loop's steps, or from devices, to be compared.
+                before = (x for x in way if x.order < min(sums))
+                gathered = (x for x in before if x.op == "collected" or "join" in x.params)
                 nodes.append(max([use.node, *gathered], key=lambda x: x.order))
                 multiplier = way[nodes[-1]] * abs(use.held.multiplier)
                 biases += self.biases(way)

@@ -1,7 +1,7 @@
 """Computes the values of a graph's nodes.
 
-A loop whose body is written out takes a single step. Inside a `shard_map`, a value is an array
-that passes for replicated, while each device holds its own part in it.
+A loop whose body is written out takes a single step. Inside a `shard_map`, every device works
+on the first device's part, so that a value is an ordinary, replicated array.
 """
 
 import functools
@@ -42,7 +42,18 @@ def _bind(node: Node, given: list[Any]) -> list[Any]:
         return _call(node, *given)
     if node.op == "pvary":
         return given
-    return _by_parts(node.manual, functools.partial(_call, node), jax.P(), jax.P())(*given)
+    call = functools.partial(_call, node)
+    if node.op == "psum_invariant":
+        # This form of the sum needs the types of varying arrays, which are switched off here.
+        call = lambda *parts: jax.lax.psum(list(parts), node.params["axes"])  # noqa: E731
+    return _by_parts(node.manual, call, jax.P(), jax.P())(*given)
+
+
+def _first_part(axes: frozenset[str], x: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    names = tuple(sorted(axes))
+    return jax.lax.psum(jnp.where(jax.lax.axis_index(names) == 0, x, 0), names)
 
 
 def _call(node: Node, *given: Any) -> list[Any]:
@@ -61,9 +72,11 @@ def compute(node: Node, given: list[Any], moment: float) -> Any:
     match node.op:
         case "given":
             return node.params["value"]
+        case "shard" if "split" in node.params:
+            first = functools.partial(_first_part, node.params["by"].axes)
+            return _by_parts(node.params["by"], first, node.params["split"], jax.P())(given[0])
         case "shard":
-            split, join = (node.params.get(key, jax.P()) for key in ("split", "join"))
-            return _by_parts(node.params["by"], lambda x: x, split, join)(given[0])
+            return _by_parts(node.params["by"], lambda x: x, jax.P(), node.params["join"])(given[0])
         case "select_n":
             return jax.lax.select_n(*given)
         case "softplus":
