@@ -3,6 +3,7 @@
 # Only `make models` installs these packages.
 # pyright: reportMissingImports=false
 
+import importlib
 import sys
 from typing import Any
 from unittest import mock
@@ -138,9 +139,8 @@ def fno() -> Model:
 def swin() -> Model:
     """Attention in shifted windows, in two stages, with channels first and integer leaves."""
     # The package imports a module that Equinox no longer has, for a batch norm that Swin lacks.
-    import equinox
-
-    vars(equinox)["experimental"] = sys.modules["equinox.experimental"] = mock.MagicMock()
+    equinox: Any = importlib.import_module("equinox")
+    equinox.experimental = sys.modules["equinox.experimental"] = mock.MagicMock()
     from eqxvision.models import SwinTransformer
 
     table = {
