@@ -1,6 +1,7 @@
 """The errors for parameters that cannot be read, and the warning for those that were guessed."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -81,12 +82,10 @@ def unreadable(specs: Sequence[ParamSpec], every: Mapping[str, ParamSpec]) -> Va
 def contradicted(
     faults: Mapping[str, str], rules: Mapping[str, Rule], every: Mapping[str, ParamSpec]
 ) -> ValueError:
-    groups = collections.defaultdict(list)
-    for path, fault in faults.items():
-        groups[fault].append(f"{path!r} {every[path].shape}")
+    specs = [dataclasses.replace(every[path], reason=fault) for path, fault in faults.items()]
     lines = [
         "The layout does not agree with what the model does on this batch:",
-        *(f"- {some(paths)}: {fault}." for fault, paths in groups.items()),
+        *_by_reason(specs),
         "Pass these rules to `prepare`, after any others. If a reading is what you want, give it "
         "`mup.Rule(checked=False)` instead.",
         f"rules={_source(rules, every)}",

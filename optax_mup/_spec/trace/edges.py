@@ -50,7 +50,7 @@ class Edges:
                 fed.add(node)
 
         def is_raw(x: Node | None) -> bool:
-            return x is not None and x not in deep and (x.data or x.captured or not x.learned)
+            return x is not None and x not in deep and (x.outside or not x.learned)
 
         self.raw: dict[str, list[Use]] = {}
         self.partly_raw: dict[str, list[Use]] = {}

@@ -65,10 +65,8 @@ def _call(node: Node, *given: Any) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
-def compute(node: Node, given: list[Any], moment: float) -> Any:
-    """The node's value, from those of its `operands`."""
-    if node.equation:
-        return _bind(node, given)[node.result]
+def _without_equation(node: Node, given: list[Any], moment: float) -> Any:
+    """The value of a node that the graph itself has added, from those of its `operands`."""
     match node.op:
         case "given":
             return node.params["value"]
@@ -102,7 +100,7 @@ def evaluate(wanted: Iterable[Node], known: Mapping[Node, Any], moment: float = 
     for node in sorted(needed, key=lambda x: x.order):
         given = [values[x] for x in operands(node)]
         if not node.equation:
-            values[node] = compute(node, given, moment)
+            values[node] = _without_equation(node, given, moment)
             continue
         # The results of one equation share their list of operands.
         if operands(node) is not latest:

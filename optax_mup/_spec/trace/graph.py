@@ -75,6 +75,11 @@ class Node:
     users: list["Node"] = field(default_factory=list)
 
     @property
+    def outside(self) -> bool:
+        """Whether it depends on an argument, or on an array that the function closes over."""
+        return self.data or self.captured
+
+    @property
     def in_shard(self) -> bool:
         return self.manual is not None
 

@@ -68,7 +68,7 @@ class Uses:
                 for held in self.held.get(operand, ()) if operand.live else ():
                     self._step(held, node, side)
             used = any(map(self._makes_activation, self.by_node(node)))
-            given = node.data or node.captured or used or not self.active.isdisjoint(node.inputs)
+            given = node.outside or used or not self.active.isdisjoint(node.inputs)
             given = given and node not in self._weights
             if given and not any(not held.picked for held in self.held.get(node, ())):
                 self.active.add(node)

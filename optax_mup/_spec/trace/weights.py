@@ -12,10 +12,6 @@ from optax_mup._spec.trace.graph import Graph, Node, ancestors
 _KEEPS = ops.MOVES | ops.JOINS | ops.ENTRYWISE
 
 
-def _is_outside(node: Node) -> bool:
-    return node.data or node.captured
-
-
 def _weight_sides(node: Node) -> tuple[int, ...]:
     """The operands of this node that may be a matrix or a table."""
     if ops.is_contraction(node):
@@ -58,7 +54,7 @@ def computed_weights(graph: Graph) -> set[Node]:
             parts = [x for x in parts if x.size >= node.size or node.op in ops.JOINS]
             if not factored.isdisjoint(parts):
                 factored.add(node)
-            fixed = [ops.origin(x)[-1] for x in node.inputs if _is_outside(x) and not x.trains]
+            fixed = [ops.origin(x)[-1] for x in node.inputs if x.outside and not x.trains]
             if not merged.isdisjoint(parts) or any(x.size >= node.size for x in fixed):
                 merged.add(node)
             # With one example, `x + positions` looks like `W + change`, but it has other uses too.
@@ -68,5 +64,5 @@ def computed_weights(graph: Graph) -> set[Node]:
         applied[node] = before
         # A weight may be divided by its own norm, but by nothing that another weight has made.
         whole[node] = 0 if before & ~own else own
-    computed = (x for x in weights if _is_outside(x) or applied.get(x))
+    computed = (x for x in weights if x.outside or applied.get(x))
     return ancestors(computed, lambda node: node.learned)

@@ -85,7 +85,7 @@ def _fits(spec: ParamSpec, traced: ParamSpec, measured: Measured) -> bool:
 
 
 def _meets_data(site: Site) -> bool:
-    return bool(site.other and (site.other.data or site.other.captured))
+    return bool(site.other and site.other.outside)
 
 
 def fits(spec: ParamSpec, traced: ParamSpec, sites: list[Measured]) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_mup._engine import sharding
+from optax_mup._rules.rounding import places
 from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.evaluate import Values, evaluate, rms, zeros_like
 from optax_mup._spec.trace.graph import Node
@@ -45,10 +46,7 @@ class Sizes(NamedTuple):
 
 def _index(like: Array, axis: int) -> Array:
     """Each entry's place along this axis, sharded as `like` is on Explicit mesh axes."""
-    places = lax.broadcasted_iota(
-        jnp.uint32, [n if a == axis else 1 for a, n in enumerate(like.shape)], axis
-    )
-    return jnp.zeros_like(like, jnp.uint32) + places
+    return jnp.zeros_like(like, jnp.uint32) + places(like.shape, axis)
 
 
 def noise(like: Array, seed: int) -> Array:
@@ -74,9 +72,9 @@ def long_axes(node: Node) -> list[int]:
 def signature(site: Site) -> Hashable:
     """The same for sites whose `Halves` must be equal, as in the layers of one model."""
     nodes = (*site.way, site.node, site.end)
-    places = {node: i for i, node in enumerate(nodes)}
+    order = {node: i for i, node in enumerate(nodes)}
     return tuple(
-        (x.op, x.aval, x.result, str(x.params), *(places.get(y, y.aval) for y in x.inputs))
+        (x.op, x.aval, x.result, str(x.params), *(order.get(y, y.aval) for y in x.inputs))
         for x in nodes
     )
 

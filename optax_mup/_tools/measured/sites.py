@@ -41,7 +41,7 @@ def is_scalar(node: Node) -> bool:
 def is_lookup(node: Node) -> bool:
     """Whether it takes slices whose places depend on the batch."""
     picks = node.op in ("gather", "dynamic_slice")
-    return picks and any(x.data or x.captured or x.learned for x in node.inputs[1:])
+    return picks and any(x.outside or x.learned for x in node.inputs[1:])
 
 
 def _sum_after(node: Node) -> Node | None:
@@ -76,7 +76,7 @@ def _may_be_weight(kind: Kind, node: Node, weight: Node, others: list[Node]) -> 
     if kind == "opaque" or node.op == "carry":
         return False
     if kind == "product" or node.op in ("concatenate", "stack"):
-        return not any(x.data or x.captured for x in others)
+        return not any(x.outside for x in others)
     copied = (x for x in ops.origin(weight) if x.op not in ("scanned", "shard"))
     repeated = node.size > min(x.size for x in (weight, *copied))
     return not repeated and not any(x.trains and _is_from_batch(x) for x in others)
