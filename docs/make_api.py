@@ -11,7 +11,7 @@ SECTIONS = {
     "The one call": "prepare sweep",
     "Optimizers": "recipe transfer fine_tune sso muon_sphere muon hyperball adamw",
     "Transformations": "scale_by_msign scale_by_whitened_msign spectral_post_clip "
-    "spectral_pre_decay spectral_sphere_retract renormalize qk_clip per_matrix",
+    "spectral_pre_decay spectral_sphere_retract renormalize logit_ceiling qk_clip per_matrix",
     "Weights and state": "initialize reparametrize state_shardings upgrade_state",
     "Layouts": "infer_layout resolve describe ParamSpec Rule Layout Layout.to_json "
     "Layout.from_json",

@@ -5,6 +5,7 @@ from optax_mup._migrate import pickles as _pickles  # noqa: F401
 from optax_mup._migrate.upgrade import upgrade_state
 from optax_mup._optimizers import adamw, fine_tune, hyperball, muon, muon_sphere, sso
 from optax_mup._recipe import recipe, transfer
+from optax_mup._rules.logit_ceiling import logit_ceiling
 from optax_mup._rules.per_matrix import per_matrix
 from optax_mup._rules.post_clip import spectral_post_clip
 from optax_mup._rules.pre_decay import spectral_pre_decay
@@ -24,7 +25,7 @@ from optax_mup._tools.report import diagnostics, norm_report, scalar_diagnostics
 from optax_mup._tools.state_shardings import state_shardings
 from optax_mup._tools.sweep.grid import sweep
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Layout",
@@ -39,6 +40,7 @@ __all__ = [
     "hyperball",
     "infer_layout",
     "initialize",
+    "logit_ceiling",
     "mclip",
     "msign",
     "muon",

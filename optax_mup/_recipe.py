@@ -26,6 +26,7 @@ from optax_mup._rules.flat import (
 )
 from optax_mup._rules.guard import guarded
 from optax_mup._rules.ledger import ledger_clip
+from optax_mup._rules.logit_ceiling import MaxLogit, under_ceiling
 from optax_mup._rules.pre_decay import check_decay
 from optax_mup._rules.stacking import with_stacks
 from optax_mup._rules.steepest import scale_to_units
@@ -76,6 +77,7 @@ def recipe(
     radius: Radius = None,
     weight_decay: optax.ScalarOrSchedule = 0.05,
     momentum: optax.ScalarOrSchedule = 0.9,
+    max_logit: MaxLogit | None = "auto",
     max_grad_norm: ArrayLike | None = 1.0,
     ns_steps: int | None = None,
     ns_dtype: DTypeLike | None = None,
@@ -124,16 +126,18 @@ def recipe(
         decay = jnp.abs(at(weight_decay, count)) * decay_factors(spec, of_norms=True)
         return jnp.abs(at(rate, count)) * (longest_step(spec) + decay * norm)
 
+    layout = as_layout(layout)
+    ceiling = None if max_logit is None else under_ceiling(max_logit, layout)
     rules = chain(
         averages(momentum, True, _ADAM_B1, _ADAM_B2, mu_dtype, not_hidden),
         whiten(ns_steps, ns_dtype),
         # `whiten` has sized the matrices' steps. This sizes those of Adam.
         scale_to_units(None, None, none, adam=not_hidden),
         *descend(rate, weight_decay, None, decayed, alone=False),
-        ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype)),
+        ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype), ceiling),
     )
     rules = with_stacks(guarded(max_grad_norm, rules))
-    return on_trees(with_specs(_in_own_units, rules), as_layout(layout))
+    return on_trees(with_specs(_in_own_units, rules), layout)
 
 
 def _pair(name: str, given: Any) -> tuple[int, int]:

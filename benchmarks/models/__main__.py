@@ -37,6 +37,8 @@ MAKERS = [
 MODELS = {name: (file, package) for file, package, names in MAKERS for name in names.split()}
 # Between them: interleaved pieces, offsets, a frozen leaf, experts, and set values.
 TRAINED = {"bloom", "gemma", "dinov2", "gpt_oss", "griffin"}
+# Some attention in these has no ceiling on its logits, as where a key comes from no norm.
+UNPROVED = {"albert", "deberta", "unet", "penzai", "swin"}
 RECIPES = {"keras_recipe": recipes.keras, "fine_tuning_recipe": recipes.fine_tuning}
 
 
@@ -87,6 +89,8 @@ def check(name: str, mistakes: collections.Counter[Any] | None) -> tuple[str, li
         specs = mup.resolve(shapes, layout=layout)
     right, faults = mismatches(model, specs)
     notes = [f"warning: {warning.message}" for warning in caught]
+    if unproved := [heads.unproved for heads in layout.attention or () if heads.unproved]:
+        (notes if name in UNPROVED else faults).append(f"no ceiling: {unproved[0]}")
     # A batch norm's statistics are given by their shapes, and `prepare` needs values.
     args = jax.tree.map(lambda x: np.ones(x.shape, x.dtype) if _is_shape(x) else x, model.args)
     model = dataclasses.replace(model, args=args)

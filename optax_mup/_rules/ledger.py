@@ -107,9 +107,17 @@ def _unpacked(state: LedgerState, index: packing.Index, model: Model) -> dict[st
 
 
 def ledger_clip(
-    radius: Radius, default: float, longest_step: LongestStep, ns_dtype: jnp.dtype | None
+    radius: Radius,
+    default: float,
+    longest_step: LongestStep,
+    ns_dtype: jnp.dtype | None,
+    shrink: FlatTransformation | None,
 ) -> FlatTransformation:
-    """`default` is the radius where `radius` is None."""
+    """`default` is the radius where `radius` is None.
+
+    `shrink` is a last rule with no state, which only makes entries smaller, column by column. That
+    leaves the ceilings true. It runs in here so that the hashes are those of its result.
+    """
     _checks.radius(radius)
 
     def numbers(spec: ParamSpec, row: Fields, count: Array) -> dict[str, Any]:
@@ -137,6 +145,8 @@ def ledger_clip(
         state = LedgerState(jnp.zeros((), jnp.int32), **arrays, shapes=shapes)
         each = packing.unpack(state, ("norm", "bound"))
         warn_if_far(NAME, [spec for spec in model.specs if spec.bounded], each, none, none)
+        if shrink:
+            shrink.init(model)
         return state
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, LedgerState]:
@@ -190,6 +200,7 @@ def ledger_clip(
         end = repeat_while("measure", any_above, lower_all, start)
 
         updates, new = plain_clip(model).step(updates | end.steps, rows, count, model)
+        updates = shrink.update(updates, optax.EmptyState(), model)[0] if shrink else updates
         any_changed = functools.reduce(jnp.logical_or, map(jnp.any, changed.values()), False)
         for spec in specs:
             path, weight, row = spec.path, weights[spec.path], new[spec.path]
@@ -199,7 +210,7 @@ def ledger_clip(
             rounded = end.ceilings[path] * (1 + _rounding(spec, weight.dtype))
             row["ceiling"] = jnp.where(end.rounds > 0, rounded, end.ceilings[path])
             many_cuts = (end.rounds > 1 + jnp.uint32(any_changed)).astype(jnp.uint32)
-            row["fingerprint"] = _fingerprint(model, path, weight + end.steps[path]) + many_cuts
+            row["fingerprint"] = _fingerprint(model, path, weight + updates[path]) + many_cuts
         arrays = packing.pack(new, index)
         return updates, state._replace(count=optax.safe_increment(count), **arrays)
 

@@ -19,9 +19,9 @@ from optax_mup._trees import Arrays
 
 # At each step an entry's draw advances by an irrational stride, modulo 1. Such draws cover [0, 1)
 # more evenly than independent ones, so under a steady step the rounding errors cancel. A constraint
-# may round an optimizer's result again, so the two need unrelated strides. These are the fractional
-# parts of the golden ratio and of √2, times 2³².
-OPTIMIZER, CONSTRAINT = 0x9E3779B9, 0x6A09E667
+# may round an optimizer's result again, so they need unrelated strides. These are the fractional
+# parts of the golden ratio, of √2 and of √3, times 2³².
+OPTIMIZER, CONSTRAINT, LOGITS = 0x9E3779B9, 0x6A09E667, 0xBB67AE85
 
 
 def is_half(x: Any) -> bool:

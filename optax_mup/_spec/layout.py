@@ -5,8 +5,9 @@ from typing import Any, TypeAlias, get_args
 
 from optax_mup import _checks
 from optax_mup._migrate import layouts as old_formats
-from optax_mup._spec import layout_json
+from optax_mup._spec import heads_json, layout_json
 from optax_mup._spec.amend import amend
+from optax_mup._spec.heads import Heads
 from optax_mup._spec.names.read import outline, read_names
 from optax_mup._spec.param import ParamSpec, StepScaling
 from optax_mup._spec.patterns import Patterns, read_patterns, require_paths
@@ -50,6 +51,8 @@ class Layout:
     other_shapes: dict[str, Shape]
     # The table as the rules amend it.
     specs: dict[str, ParamSpec] | None
+    # What each attention's logits are made from. None if no forward pass has shown that.
+    attention: tuple[Heads, ...] | None
 
     def __init__(
         self,
@@ -69,7 +72,12 @@ class Layout:
         self._set(rules, table, {}, step_scaling)
 
     def _set(
-        self, rules: Any, table: Table | None, other: dict[str, Shape], step_scaling: StepScaling
+        self,
+        rules: Any,
+        table: Table | None,
+        other: dict[str, Shape],
+        step_scaling: StepScaling,
+        attention: tuple[Heads, ...] | None = None,
     ) -> None:
         _checks.choice("step_scaling", step_scaling, get_args(StepScaling))
         patterns = None if is_function(rules) else read_patterns(rules)
@@ -81,6 +89,7 @@ class Layout:
             table=table,
             other_shapes=other,
             specs=specs,
+            attention=attention,
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -89,7 +98,7 @@ class Layout:
     def _key(self) -> tuple[Any, ...]:
         table = None if self.table is None else frozenset(self.table.items())
         rules = self.rules if self.patterns is None else self.patterns
-        return rules, table, frozenset(self.other_shapes.items()), self.step_scaling
+        return rules, table, frozenset(self.other_shapes.items()), self.step_scaling, self.attention
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._key() == other._key()
@@ -118,7 +127,8 @@ class Layout:
                 "This layout's rules are a function, which JSON cannot hold. Pass `model=params` "
                 "to `mup.Layout` too, so that it is called at once."
             )
-        return layout_json.write(self.patterns, self.table, self.other_shapes, self.step_scaling)
+        parts = self.table, self.other_shapes, self.step_scaling
+        return layout_json.write(self.patterns, *parts, heads_json.write(self.attention))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Layout":
@@ -126,16 +136,21 @@ class Layout:
         data = layout_json.parse(text)
         read = old_formats.from_json if old_formats.is_old(data) else layout_json.read
         try:
-            return from_table(*read(data))
+            attention, (rules, table, other, scaling) = data.pop("attention", None), read(data)
+            return from_table(rules, table, other, scaling, heads_json.read(attention, table))
         except TypeError as error:
             raise ValueError(str(error)) from None
 
 
 def from_table(
-    rules: Any, table: Table | None, other: dict[str, Shape], step_scaling: StepScaling
+    rules: Any,
+    table: Table | None,
+    other: dict[str, Shape],
+    step_scaling: StepScaling,
+    attention: tuple[Heads, ...] | None = None,
 ) -> Layout:
     layout = Layout.__new__(Layout)
-    layout._set(rules, table, other, step_scaling)
+    layout._set(rules, table, other, step_scaling, attention)
     return layout
 
 

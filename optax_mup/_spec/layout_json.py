@@ -13,13 +13,23 @@ from optax_mup._spec.reading import Doubt, Factor, FactorKind, Reading, Role, Sh
 from optax_mup._spec.rules import as_rule, given
 
 FORMAT = 3
-_KEYS = ("format", "rules", "dimension_numbers", "step_scaling", "table", "other_width")
+_KEYS = (
+    "format",
+    "rules",
+    "dimension_numbers",
+    "step_scaling",
+    "table",
+    "other_width",
+    "attention",
+)
 
 # What a layout is made from: its rules, its table, the shapes at another width, its step scaling.
 Parts = tuple[Any, Table | None, dict[str, Shape], Any]
 
 
-def write(patterns: Patterns, table: Table | None, other: dict[str, Shape], scaling: str) -> str:
+def write(
+    patterns: Patterns, table: Table | None, other: dict[str, Shape], scaling: str, attention: Any
+) -> str:
     data: dict[str, Any] = {"format": FORMAT, "step_scaling": scaling}
     if patterns.by_prefix:
         data["dimension_numbers"] = {p: [r.in_axes, r.out_axes] for p, r in patterns.rules}
@@ -29,6 +39,8 @@ def write(patterns: Patterns, table: Table | None, other: dict[str, Shape], scal
         data["table"] = {path: reading and _written(reading) for path, reading in table.items()}
     if other:
         data["other_width"] = other
+    if attention is not None:
+        data["attention"] = attention
     return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
 
 
@@ -70,14 +82,14 @@ def parse(text: str | bytes) -> dict[str, Any]:
     return data
 
 
-def _require(key: str, value: Any, kind: str, fits: Callable[[Any], bool]) -> Any:
+def require(key: str, value: Any, kind: str, fits: Callable[[Any], bool]) -> Any:
     if not fits(value):
         raise ValueError(f"In the layout, `{key}` must be {kind}, got {json.dumps(value)[:80]}.")
     return value
 
 
 def as_object(key: str, value: Any, known: tuple[str, ...] = ()) -> dict[str, Any]:
-    _require(key, value, "an object, in braces", lambda x: isinstance(x, dict))
+    require(key, value, "an object, in braces", lambda x: isinstance(x, dict))
     _checks.keys(f"In the layout, `{key}`", value if known else (), known)
     return value
 
@@ -86,29 +98,29 @@ def as_list(key: str, value: Any, kind: str, fits: Callable[[Any], bool]) -> tup
     def all_fit(x: Any) -> bool:
         return isinstance(x, list | tuple) and all(map(fits, x))
 
-    return tuple(_require(key, value, f"a list of {kind}", all_fit))
+    return tuple(require(key, value, f"a list of {kind}", all_fit))
 
 
-def _is_size(value: Any) -> bool:
+def is_size(value: Any) -> bool:
     return type(value) is int and value >= 0
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
 def as_shapes(key: str, data: Any) -> dict[str, Shape]:
-    return {p: as_list(f"{key}.{p}", x, "sizes", _is_size) for p, x in as_object(key, data).items()}
+    return {p: as_list(f"{key}.{p}", x, "sizes", is_size) for p, x in as_object(key, data).items()}
 
 
 def _factor(key: str, data: Any, pieces: int) -> Factor:
     kind, size, values = map(as_object(key, data, Factor._fields).get, Factor._fields)
     kinds = get_args(FactorKind)
-    values = as_list(f"{key}.values", values, "positive numbers", lambda x: _is_number(x) and x > 0)
-    _require(f"{key}.values", values, "one number for each piece", lambda x: len(x) == pieces)
+    values = as_list(f"{key}.values", values, "positive numbers", lambda x: is_number(x) and x > 0)
+    require(f"{key}.values", values, "one number for each piece", lambda x: len(x) == pieces)
     return Factor(
-        _require(f"{key}.kind", kind, f"one of {', '.join(kinds)}", kinds.__contains__),
-        _require(f"{key}.size", size, "a number", _is_number),
+        require(f"{key}.kind", kind, f"one of {', '.join(kinds)}", kinds.__contains__),
+        require(f"{key}.size", size, "a number", is_number),
         tuple(map(float, values)),
     )
 
@@ -117,7 +129,7 @@ def as_reading(key: str, data: Any) -> Reading:
     data = Reading._field_defaults | as_object(key, data, Reading._fields)
 
     def one(name: str, kind: str, fits: Callable[[Any], bool]) -> Any:
-        return _require(f"{key}.{name}", data.get(name), kind, fits)
+        return require(f"{key}.{name}", data.get(name), kind, fits)
 
     def several(name: str, kind: str, fits: Callable[[Any], bool]) -> tuple[Any, ...]:
         return as_list(f"{key}.{name}", data.get(name), kind, fits)
@@ -125,15 +137,15 @@ def as_reading(key: str, data: Any) -> Reading:
     def switch(name: str) -> bool:
         return one(name, "true or false", lambda x: type(x) is bool)
 
-    shape = several("shape", "sizes", _is_size)
-    ins = several("in_axes", "its axes", lambda a: _is_size(a) and a < len(shape))
-    outs = several("out_axes", "its axes", lambda a: _is_size(a) and a < len(shape))
+    shape = several("shape", "sizes", is_size)
+    ins = several("in_axes", "its axes", lambda a: is_size(a) and a < len(shape))
+    outs = several("out_axes", "its axes", lambda a: is_size(a) and a < len(shape))
     one(
         "out_axes", "axes that are not in `in_axes`", lambda x: len({*ins, *x}) == len(ins) + len(x)
     )
     matrix = data.get("role") in ("hidden", "head") and len(shape) > 1 and not data["traced"]
     one("in_axes", "at least one axis", lambda x: bool(x) or not matrix)
-    pieces, features = several("out_sizes", "sizes", lambda n: _is_size(n) and n), fan(shape, outs)
+    pieces, features = several("out_sizes", "sizes", lambda n: is_size(n) and n), fan(shape, outs)
     one("out_sizes", f"sizes that add up to {features}", lambda x: not x or sum(x) == features)
     factors = several("factors", "objects", lambda x: isinstance(x, dict))
     return Reading(
@@ -146,9 +158,9 @@ def as_reading(key: str, data: Any) -> Reading:
         one(
             "interleave",
             "a count that divides each of `out_sizes`",
-            lambda n: _is_size(n) and n and not any(size % n for size in pieces or (1,)),
+            lambda n: is_size(n) and n and not any(size % n for size in pieces or (1,)),
         ),
-        float(one("offset", "a number", _is_number)),
+        float(one("offset", "a number", is_number)),
         tuple(_factor(f"{key}.factors", x, max(len(pieces), 1)) for x in factors),
         switch("frozen"),
         switch("preset"),
@@ -167,7 +179,7 @@ def read(data: dict[str, Any]) -> Parts:
     }
     for path, axes in as_object("dimension_numbers", data.get("dimension_numbers", {})).items():
         pair = "the in axes and the out axes, as [0, 1]"
-        _require(f"dimension_numbers.{path}", axes, pair, lambda x: type(x) is list and len(x) == 2)
+        require(f"dimension_numbers.{path}", axes, pair, lambda x: type(x) is list and len(x) == 2)
         rule = as_rule(path, {"in_axes": axes[0], "out_axes": axes[1]})
         rules[path] = MuonDimensionNumbers(rule.in_axes, rule.out_axes)  # pyright: ignore
     table: Table | None = None

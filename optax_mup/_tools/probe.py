@@ -159,7 +159,10 @@ class Prober:
                 passages.setdefault(path, []).append(passage)
             elif what == "stack":
                 paths = json.loads(path)
-                whole = passages[paths[0]].pop()
-                for own, before, after in zip(paths, whole.before, whole.after, strict=True):
-                    passages.setdefault(own, []).append(whole._replace(before=before, after=after))
+                own = passages[paths[0]]
+                passages[paths[0]] = [x for x in own if x.after.shape != value.shape]
+                for whole in (x for x in own if x.after.shape == value.shape):
+                    for path, before, after in zip(paths, whole.before, whole.after, strict=True):
+                        one = whole._replace(before=before, after=after)
+                        passages.setdefault(path, []).append(one)
         return passages

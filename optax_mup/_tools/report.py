@@ -13,10 +13,12 @@ from jax.typing import ArrayLike
 from optax_mup import _checks
 from optax_mup._rules import norms, packing
 from optax_mup._rules.flat import with_offsets
+from optax_mup._rules.logits import ceilings, in_groups
 from optax_mup._rules.states import GuardState, LedgerState, PerMatrixState, State, in_rms
-from optax_mup._spec import DEFAULT_RADIUS, LayoutLike, ParamSpec, as_layout, specs_of
+from optax_mup._spec import DEFAULT_RADIUS, Layout, LayoutLike, ParamSpec, as_layout, specs_of
+from optax_mup._spec.names.words import is_qkv
 from optax_mup._tables import Rows, table
-from optax_mup._trees import flatten
+from optax_mup._trees import Arrays, flatten
 
 
 class Diagnostics(NamedTuple):
@@ -124,7 +126,15 @@ class Row(NamedTuple):
 class NormReport(Rows[Row]):
     """`Row`s by path. It prints as a table."""
 
-    skipped_steps = 0
+    def __init__(
+        self,
+        rows: dict[str, Row],
+        logits: dict[str, np.ndarray],
+        unproved: dict[str, str],
+        skipped_steps: int,
+    ) -> None:
+        super().__init__(rows)
+        self.logits, self.unproved, self.skipped_steps = logits, unproved, skipped_steps
 
     @property
     def worst(self) -> float:
@@ -135,8 +145,38 @@ class NormReport(Rows[Row]):
         header = ("parameter", "role", "norm", "bound", "ratio", "estimate", "multiplier", "|h|")
         lines = [[path, *_cells(row)] for path, row in self.items()]
         text = f"{table(header, lines)}\nworst ratio {self.worst:.4f}; norms and bounds in units"
+        if self.logits:
+            each = [
+                [path, _by_layer(x, self.unproved.get(path))] for path, x in self.logits.items()
+            ]
+            text += f"\n\n{table(('attention of', 'ceiling on its logits, by layer'), each)}"
         skipped = f"\nsteps skipped for a gradient that was not finite: {self.skipped_steps}"
         return text + skipped if self.skipped_steps else text
+
+
+def _by_layer(logits: np.ndarray, unproved: str | None) -> str:
+    if unproved:
+        return f"none can be proved: {unproved}"
+    return " ".join(f"{x:.4g}" for x in logits.max(-1).ravel())
+
+
+def _attention(arrays: Arrays, layout: Layout) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """By the path of its query, each attention's ceilings, and why some have none."""
+    if layout.attention is None:
+        why = "the layout is not from the forward pass"
+        unproved = dict.fromkeys([path for path in arrays if is_qkv(path)][:1], why)
+        return dict.fromkeys(unproved, np.array([np.inf])), unproved
+    every = [heads for heads in layout.attention if all(x.path in arrays for x in heads.windows)]
+    logits = {heads.name: np.zeros(1) for heads in every}
+    for group in in_groups([heads for heads in every if heads.sides]):
+        for heads, found in zip(group, jax.device_get(ceilings(group, arrays)), strict=True):
+            found, known = found if len(found) > 1 else found[0], logits[heads.name]
+            # Weights that are used twice have the higher of two ceilings.
+            logits[heads.name] = np.maximum(
+                found, known if known.shape == found.shape else known.max()
+            )
+    unproved = {heads.name: heads.unproved for heads in every if heads.unproved}
+    return logits | dict.fromkeys(unproved, np.array([np.inf])), unproved
 
 
 def _cells(row: Row) -> list[str]:
@@ -171,6 +211,10 @@ def norm_report(
     `role`, `norm`, `unit`, `bound`, `ratio` and `diagnostics`. It also has the recipe's
     `skipped_steps`. Call it outside `jit`.
 
+    Its `logits` map the path of each attention's query to the largest logit that any input could
+    give, by head, and first by layer if that is scanned. Where no ceiling can be proved, that is
+    infinite and `unproved` has the reason.
+
     Args:
       params: the parameters, or an NNX module.
       opt_state: the optimizer's state, or an `nnx.Optimizer`. It gives the bounds in force.
@@ -204,6 +248,6 @@ def norm_report(
         rows[spec.path] = Row(
             spec.role, "rms" if rms(spec) else "spectral", norm, unit, bound, entry
         )
-    report = NormReport(rows)
-    report.skipped_steps = int(_skipped(opt_state) or 0)
-    return report
+    return NormReport(
+        rows, *_attention(flat.arrays, as_layout(layout)), int(_skipped(opt_state) or 0)
+    )

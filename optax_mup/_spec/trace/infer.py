@@ -16,6 +16,7 @@ from optax_mup._spec.rules import NO_RULE
 from optax_mup._spec.trace.doubts import doubts
 from optax_mup._spec.trace.factors import Factors
 from optax_mup._spec.trace.forward import Forward
+from optax_mup._spec.trace.heads import find_heads
 from optax_mup._spec.trace.roles import Roles
 from optax_mup._spec.trace.scales import DataScales
 
@@ -105,7 +106,7 @@ def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared
     if scales or prepared:
         data.fit_targets()
     table |= data.readings
-    layout = from_table(rules, table, {}, "mup")
+    layout = from_table(rules, table, {}, "mup", find_heads(roles))
     # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)
     if notes := doubts(roles, factors, ruled):

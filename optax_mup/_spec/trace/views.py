@@ -93,7 +93,7 @@ def _resized(digits: Digits, size: int) -> Digits:
     return (_merged(digits, size)._replace(stride=0),)
 
 
-def _reshaped(view: View, shape: Shape) -> View:
+def reshaped(view: View, shape: Shape) -> View:
     waiting, dims = [digit for dim in view.dims for digit in dim], []
     for size in shape:
         own = []
@@ -173,7 +173,7 @@ def moved(view: View, node: Node, side: int) -> View:
     if op in ("reshape", "squeeze"):
         if order := params.get("dimensions") if op == "reshape" else None:
             view = view._replace(dims=tuple(view.dims[dim] for dim in order))
-        return _reshaped(view, node.shape)
+        return reshaped(view, node.shape)
     if op == "slice":
         return _sliced(view, params["start_indices"], node.shape, params["strides"])
     if op == "dynamic_slice":
@@ -182,7 +182,7 @@ def moved(view: View, node: Node, side: int) -> View:
         start = sum(map(int, params["sizes"][: node.result]))
         return _window(view, params["axis"], start, node.shape[params["axis"]])
     if op == "unstack":
-        return _reshaped(_window(view, params["axis"], node.result, 1), node.shape)
+        return reshaped(_window(view, params["axis"], node.result, 1), node.shape)
     if op == "concatenate":
         dim = params["dimension"]
         return _window(view, dim, -sum(x.shape[dim] for x in node.inputs[:side]), node.shape[dim])
