@@ -71,7 +71,7 @@ def _parts(report: Report, steps: int) -> dict[str, Callable[[], Any]]:
     """The most telling first, in case time runs out."""
     timed = [
         (f"time of {name}", functools.partial(report.time, name, steps))
-        for name in speed.optimizers(scanned=True)
+        for name in speed.optimizers(speed.model(128, 2, True))
     ]
     checked = [
         (f"{check.__name__} in {route}", functools.partial(report.check, check, route))

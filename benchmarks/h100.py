@@ -154,8 +154,8 @@ def row(tx: optax.GradientTransformation, params: Any) -> dict[str, float]:
     }
 
 
-def compare(shapes: Any, scanned: bool, names: list[str], given: argparse.Namespace) -> str:
-    rows, made = {}, speed.optimizers(scanned)
+def compare(shapes: Any, names: list[str], given: argparse.Namespace) -> str:
+    rows, made = {}, speed.optimizers(shapes)
     for name in names:
         rows[name] = row(made[name], under_fsdp(shapes, cards(given.devices), given.replicas))
         if given.repeats:
@@ -199,9 +199,8 @@ def main() -> None:
     )
     print(f"JAX {jax.__version__}, compiled for {given.devices} × H100, {measured}")
     for width, layers, form in itertools.product(given.widths, given.layers, given.forms):
-        scanned = form == "scanned"
         print(f"\nwidth {width}, {layers} {form} layers")
-        print(compare(speed.model(width, layers, scanned), scanned, names, given), flush=True)
+        print(compare(speed.model(width, layers, form == "scanned"), names, given), flush=True)
 
 
 if __name__ == "__main__":

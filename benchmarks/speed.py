@@ -6,6 +6,7 @@ It runs unchanged on CPU, GPU and TPU, on the first device. `--help` lists the o
 import argparse
 import functools
 import itertools
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ _STARTS = {
     "recipe": {"": 1.0, ", at its bound": 8.0},
     "post clip": {"": 1.0, ", at its bound": 2.0},
 }
-_UNTIMED = 4
+_UNTIMED, _HEAD_SIZE = 4, 128
 
 
 def in_bfloat16(rate: float, **given: Any) -> optax.GradientTransformation:
@@ -42,11 +43,30 @@ def in_bfloat16(rate: float, **given: Any) -> optax.GradientTransformation:
     return optax.chain(narrow, optax.contrib.muon(rate, mu_dtype=jnp.bfloat16, **given))
 
 
-def optimizers(scanned: bool) -> dict[str, optax.GradientTransformation]:
-    axes = dict.fromkeys(SHAPES, MuonDimensionNumbers(1, 2)) if scanned else None
+def _layer(x: jax.Array, weights: Any) -> tuple[jax.Array, None]:
+    normed = jax.nn.standardize(x)
+    size = math.gcd(x.shape[-1], _HEAD_SIZE)
+    heads = ((normed @ weights[name]).reshape(len(x), -1, size) for name in SHAPES)
+    x += jax.nn.dot_product_attention(*itertools.islice(heads, 3)).reshape(x.shape) @ weights["out"]
+    return x + jax.nn.gelu(jax.nn.standardize(x) @ weights["up"]) @ weights["down"], None
+
+
+def forward(params: Any, x: jax.Array) -> jax.Array:
+    if isinstance(params, dict):
+        return jax.lax.scan(_layer, x, params)[0]
+    return functools.reduce(lambda x, weights: _layer(x, weights)[0], params, x)
+
+
+def optimizers(shapes: Any) -> dict[str, optax.GradientTransformation]:
+    axes = dict.fromkeys(SHAPES, MuonDimensionNumbers(1, 2)) if isinstance(shapes, dict) else None
+    x = jax.ShapeDtypeStruct((8, min(jax.tree.leaves(shapes)[0].shape[-2:])), jnp.float32)
+    # The recipe's ceiling on the logits needs to know the attention.
+    traced = mup.infer_layout(forward, shapes, x, rules=LAYOUT, scales=False)
+    recipe = functools.partial(mup.recipe, 1000, learning_rate=lambda _: RATE, layout=traced)
     return {
         BASELINE: in_bfloat16(RATE, muon_weight_dimension_numbers=axes),
-        "recipe": mup.recipe(1000, learning_rate=lambda _: RATE, layout=LAYOUT),
+        "recipe": recipe(),
+        "recipe, no ceiling": recipe(max_logit=None),
         "muon": mup.muon(RATE, layout=LAYOUT),
         "post clip": mup.muon(RATE, constraint="post_clip", layout=LAYOUT),
         "pre decay": mup.muon(RATE, constraint="pre_decay", layout=LAYOUT),
@@ -119,7 +139,7 @@ class Timing(NamedTuple):
 
 
 def timings(names: list[str], shapes: Any, steps: int, cublas: bool = False) -> list[Timing]:
-    made, described, runs = optimizers(scanned=isinstance(shapes, dict)), [], []
+    made, described, runs = optimizers(shapes), [], []
     for name in names:
         tx = made[name]
         state, start = jax.eval_shape(tx.init, shapes), time.perf_counter()
@@ -158,7 +178,7 @@ def add_model_options(parser: argparse.ArgumentParser, **defaults: list[Any]) ->
 
 
 def chosen(parser: argparse.ArgumentParser, pattern: str) -> list[str]:
-    names = list(optimizers(scanned=True))
+    names = list(optimizers(model(_HEAD_SIZE, 2, scanned=True)))
     if not (found := [name for name in names if re.search(pattern, name)]):
         parser.error(f"--only matches none of: {'; '.join(names)}")
     return found

@@ -4,6 +4,7 @@ docs/results.md has the runs behind every constant here.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,11 +35,16 @@ from optax_mup._rules.weight_decay import decay_factors
 from optax_mup._rules.whitening import longest_step, whiten
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
 
-# The best peak rate goes as these powers of a run's sizes.
-_EXPONENTS = {"steps": -0.4, "batch_size": 0.1}
-# The default peak rate is this at so many steps, and never above the cap.
-_RATE, _RATE_STEPS, _RATE_CAP = 0.026, 1000, 0.08
+# The best peak rate, and the best decay with it, go as these powers of a run's sizes.
+_EXPONENTS = {"steps": -0.4, "batch_size": 0.3}
+# The default peak rate is this at so many steps and tokens in a batch, and never above the cap.
+_RATE, _RATE_STEPS, _RATE_TOKENS, _RATE_CAP = 0.026, 1000, 1024, 0.08
+# Past some size a batch's gradient is as good as exact, and the best rate stops rising.
+_MOST_FOR_BATCH = 2.0
+_DECAY_OVER_RATE = 3.0
 _WARMUP = 0.02
+# A plateau raises the mean rate, and the best peak falls as this power of that rise.
+_PLATEAU_EXPONENT = -0.75
 # The share of the peak to which the rate returns if the run outlasts its `steps`.
 _OVERTIME = 0.1
 _RADIUS = 4.0
@@ -56,13 +62,22 @@ def decayed(spec: ParamSpec) -> bool:
     return spec.hidden or spec.decay_multiplier is not None
 
 
-def _default_rate(steps: int) -> float:
-    return min(_RATE * (steps / _RATE_STEPS) ** _EXPONENTS["steps"], _RATE_CAP)
+def defaults(steps: int, batch_tokens: int | None = None, cooldown: Any = None) -> dict[str, Any]:
+    """The peak rate and the decay, as arguments of `recipe`."""
+    batch = max((batch_tokens or 1) / _RATE_TOKENS, 1) ** _EXPONENTS["batch_size"]
+    rate = _RATE * (steps / _RATE_STEPS) ** _EXPONENTS["steps"] * min(batch, _MOST_FOR_BATCH)
+    rate = min(rate, _RATE_CAP)
+    # The mean rate, over that with no plateau.
+    mean = 1 if cooldown is None else 2 - _WARMUP - cooldown
+    peak = rate * mean**_PLATEAU_EXPONENT
+    return {"learning_rate": peak, "weight_decay": _DECAY_OVER_RATE * rate}
 
 
-def rise_and_fall(steps: int, peak: Any) -> optax.Schedule:
+def rise_and_fall(steps: int, peak: Any, cooldown: Any = None) -> optax.Schedule:
+    share = 1 - _WARMUP if cooldown is None else cooldown
+
     def rate(count: Any) -> Array:
-        rise, fall = (count + 1) / (_WARMUP * steps), (steps - count) / ((1 - _WARMUP) * steps)
+        rise, fall = (count + 1) / (_WARMUP * steps), (steps - count) / (share * steps)
         # It comes back as slowly as it fell, so that a few steps too many hardly move the weights.
         overtime = jnp.minimum((count + 1 - steps) / steps, _OVERTIME)
         return peak * jnp.where(count < steps, jnp.clip(jnp.minimum(rise, fall), 0, 1), overtime)
@@ -70,12 +85,28 @@ def rise_and_fall(steps: int, peak: Any) -> optax.Schedule:
     return rate
 
 
+def _check_cooldown(cooldown: Any, learning_rate: Any) -> None:
+    if cooldown is None:
+        return
+    if callable(learning_rate):
+        raise ValueError(
+            "`cooldown` shapes the recipe's own schedule. Leave it out, or give `learning_rate` "
+            "as a number."
+        )
+    if (share := _checks.known("cooldown", cooldown)) is not None and not 0 < share <= 1:
+        raise ValueError(
+            f"`cooldown` is a share of the steps, above 0 and at most 1. Got {share:g}."
+        )
+
+
 def recipe(
     steps: int,
     *,
     learning_rate: optax.ScalarOrSchedule | None = None,
+    cooldown: ArrayLike | None = None,
+    batch_tokens: int | None = None,
     radius: Radius = None,
-    weight_decay: optax.ScalarOrSchedule = 0.05,
+    weight_decay: optax.ScalarOrSchedule | None = None,
     momentum: optax.ScalarOrSchedule = 0.9,
     max_logit: MaxLogit | None = "auto",
     max_grad_norm: ArrayLike | None = 1.0,
@@ -89,7 +120,8 @@ def recipe(
     Hidden matrices take `scale_by_whitened_msign` and weight decay, the other roles take muP Adam,
     and everything is kept within its bound. Start from `mup.initialize(..., radius=1.0)`. After
     `steps` updates the params are the ones to keep. If more follow, the rate climbs back to a tenth
-    of its peak and stays there.
+    of its peak and stays there. To extend a run properly, build the recipe again with more `steps`,
+    and go on with the same state.
 
     A gradient whose global norm is not finite in float32 is skipped: the update is zero, and the
     state and the schedule stay as they were. `scalar_diagnostics` counts those as `skipped_steps`.
@@ -102,11 +134,19 @@ def recipe(
     Args:
       steps: the number of updates in the whole run.
       learning_rate: the peak of a rise over 2% of the steps and a straight fall to 0. None is
-        `0.026 (steps / 1000)^-0.4`, and at most 0.08. A schedule replaces all of that. Under
-        `optax.inject_hyperparams`, which turns a schedule into a number, name it in `static_args`.
+        `0.026 (steps / 1000)^-0.4`, times `(batch_tokens / 1024)^0.3` held between 1 and 2, and at
+        most 0.08. A schedule replaces the rise and the fall too. Under `optax.inject_hyperparams`,
+        which turns a schedule into a number, name it in `static_args`.
+      cooldown: the share of the steps over which the rate falls, after a plateau at its peak. The
+        default peak is then lower: 0.65 times as high for 0.2. None has no plateau.
+      batch_tokens: the tokens, patches or rows that one update learns from, on all devices and in
+        all micro-batches together. None is what `prepare` put into the layout, or else 1024.
       radius: the bound in units, a schedule, or "initial" for each parameter's norm at `init`.
         None is 4, or that norm where it is larger.
       weight_decay: of hidden matrices, and of any parameter whose rule has a `decay_multiplier`.
+        None is 3 times the default rate of a run with no plateau.
+      max_logit: the ceiling on attention logits, as for `logit_ceiling`. None sets none. "auto"
+        acts wherever the layout shows that one can be proved.
       max_grad_norm: gradients are first clipped to this global norm. None leaves them alone.
 
     Example:
@@ -117,23 +157,27 @@ def recipe(
       >>> print(f"{mup.norm_report(optax.apply_updates(params, updates), state).worst:.2f}")
       0.25
     """
-    steps = _checks.count("steps", steps)
-    peak = _default_rate(steps) if learning_rate is None else learning_rate
-    check_decay(peak, weight_decay)
-    rate = peak if callable(peak) else rise_and_fall(steps, peak)
+    steps, layout = _checks.count("steps", steps), as_layout(layout)
+    _check_cooldown(cooldown, learning_rate)
+    own = defaults(
+        steps, _checks.count("batch_tokens", batch_tokens, layout.batch_tokens or 1), cooldown
+    )
+    peak = own["learning_rate"] if learning_rate is None else learning_rate
+    decay = own["weight_decay"] if weight_decay is None else weight_decay
+    check_decay(peak, decay)
+    rate = peak if callable(peak) else rise_and_fall(steps, peak, cooldown)
 
     def longest(spec: ParamSpec, count: Array, norm: Array) -> Array:
-        decay = jnp.abs(at(weight_decay, count)) * decay_factors(spec, of_norms=True)
-        return jnp.abs(at(rate, count)) * (longest_step(spec) + decay * norm)
+        shrink = jnp.abs(at(decay, count)) * decay_factors(spec, of_norms=True)
+        return jnp.abs(at(rate, count)) * (longest_step(spec) + shrink * norm)
 
-    layout = as_layout(layout)
     ceiling = None if max_logit is None else under_ceiling(max_logit, layout)
     rules = chain(
         averages(momentum, True, _ADAM_B1, _ADAM_B2, mu_dtype, not_hidden),
         whiten(ns_steps, ns_dtype),
         # `whiten` has sized the matrices' steps. This sizes those of Adam.
         scale_to_units(None, None, none, adam=not_hidden),
-        *descend(rate, weight_decay, None, decayed, alone=False),
+        *descend(rate, decay, None, decayed, alone=False),
         ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype), ceiling),
     )
     rules = with_stacks(guarded(max_grad_norm, rules))
@@ -151,6 +195,7 @@ def transfer(
     *,
     steps: Sequence[int],
     batch_size: Sequence[int] = (1, 1),
+    weight_decay: float | None = None,
 ) -> dict[str, Any]:
     """Carries the settings of a tuned small run to a large one, as arguments for `recipe`.
 
@@ -162,18 +207,23 @@ def transfer(
       learning_rate: the small run's best peak rate. None is the recipe's default for its steps.
       steps: the numbers of updates.
       batch_size: in tokens or examples, counted alike for both.
+      weight_decay: the small run's, if you chose it. It moves in proportion to the rate, as the
+        default does.
 
     Example:
       >>> import optax_mup as mup
       >>> large = mup.transfer(0.04, steps=(500, 16_000), batch_size=(1024, 32_768))
       >>> print(large["steps"], f"{large['learning_rate']:.3f}")
-      16000 0.014
+      16000 0.028
       >>> tx = mup.recipe(**large)
     """
     given = {"steps": steps, "batch_size": batch_size}
     sizes = {name: _pair(name, pair) for name, pair in given.items()}
-    rate = _default_rate(sizes["steps"][0]) if learning_rate is None else learning_rate
+    rate = defaults(sizes["steps"][0])["learning_rate"] if learning_rate is None else learning_rate
     _checks.positive("learning_rate", rate)
-    for name, (small, large) in sizes.items():
-        rate *= (large / small) ** _EXPONENTS[name]
-    return {"steps": sizes["steps"][1], "learning_rate": rate}
+    factor = math.prod((large / small) ** _EXPONENTS[x] for x, (small, large) in sizes.items())
+    found = {"steps": sizes["steps"][1], "learning_rate": rate * factor}
+    if weight_decay is not None:
+        _checks.rate("weight_decay", _checks.known("weight_decay", weight_decay))
+        found["weight_decay"] = weight_decay * factor
+    return found

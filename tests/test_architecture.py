@@ -46,7 +46,10 @@ def test_imports_point_down():
 
 def test_the_command_line_uses_only_the_public_api():
     # The trainer's old run folders are the business of `_migrate`, like every old format.
-    found = [(a, b) for a, b in imports() if b != "optax_mup._migrate.runs"]
+    spared = ["_migrate.runs"]
+    # A run stores the recipe's defaults, so that it resumes alike if they change.
+    spared += ["_recipe.defaults", "_rules.logit_ceiling.default_ceiling"]
+    found = [(a, b) for a, b in imports() if b.removeprefix("optax_mup.") not in spared]
     used = {layer(b) for a, b in found if layer(a).startswith("_lab")}
     assert {name for name in used if not name.startswith("_lab")} == {"__init__", "_tables"}
 

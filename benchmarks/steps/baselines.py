@@ -19,11 +19,21 @@ def trapezoid(steps: int, warmup: Any, cooldown: Any) -> optax.Schedule:
     return factor
 
 
+def _matrices(params: Any) -> Any:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
+
+
 def nanogpt_adamw(steps: int, _: Any) -> Setup:
     """The settings of nanoGPT's `train_shakespeare_char.py`."""
     rate = optax.warmup_cosine_decay_schedule(1e-3 / 101, 1e-3, 100, steps, 1e-4)
-    matrices = lambda params: jax.tree.map(lambda x: x.ndim > 1, params)  # noqa: E731
-    adamw = optax.adamw(rate, b2=0.99, weight_decay=0.1, mask=matrices)
+    adamw = optax.adamw(rate, b2=0.99, weight_decay=0.1, mask=_matrices)
+    return Setup(optax.chain(optax.clip_by_global_norm(1.0), adamw))
+
+
+def optax_adamw(steps: int, _: Any, *, rate: float, decay: float) -> Setup:
+    """With the recipe's schedule and clip."""
+    factor = trapezoid(steps, 0.02, 0.98)
+    adamw = optax.adamw(lambda i: rate * factor(i), b2=0.99, weight_decay=decay, mask=_matrices)
     return Setup(optax.chain(optax.clip_by_global_norm(1.0), adamw))
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import optax
 
 import optax_mup as mup
-from benchmarks.steps.tasks import Problem, Task, problem
+from benchmarks.steps.tasks import Batch, Problem, Task, problem
+from optax_mup._spec.trace.forward import Forward
+from optax_mup._spec.trace.infer import read_layout
 
 RESULTS = Path("runs/steps.jsonl")
 
@@ -29,7 +31,7 @@ Method = Callable[..., Setup]
 
 
 def recipe(steps: int, layout_with: Callable[..., mup.Layout], **settings: Any) -> Setup:
-    """As the README has it."""
+    """As `mup.prepare` makes it."""
     layout = layout_with()
     return Setup(
         mup.recipe(steps, layout=layout, **settings),
@@ -39,7 +41,8 @@ def recipe(steps: int, layout_with: Callable[..., mup.Layout], **settings: Any) 
 
 def layout_of(made: Problem, rules: Any = None) -> mup.Layout:
     shapes = jax.eval_shape(made.init, jax.random.key(0))
-    return mup.infer_layout(made.forward, shapes, made.held_out[0][0], rules=rules)
+    traced = Forward(made.forward, shapes, (made.batch(0, 0)[0],))
+    return read_layout(traced, shapes, rules, scales=True, prepared=True)
 
 
 @functools.lru_cache(maxsize=16)
@@ -68,6 +71,7 @@ def train(
     seed: int,
     settings: dict[str, Any],
     watch: Callable[[int, Any], None] = lambda step, params: None,
+    spoil: Callable[[int, Batch], Batch] = lambda step, batch: batch,
 ) -> float:
     numbers = {name: x for name, x in settings.items() if isinstance(x, float)}
     fixed = tuple(sorted((name, x) for name, x in settings.items() if name not in numbers))
@@ -75,7 +79,7 @@ def train(
     numbers = jax.device_put(numbers)
     params, state = start(jax.random.key(seed), numbers)
     for i in range(task.steps):
-        params, state = step(params, state, made.batch(seed, i), numbers)
+        params, state = step(params, state, spoil(i, made.batch(seed, i)), numbers)
         watch(i, params)
     found = np.mean([loss(params, batch) for batch in made.held_out])
     return float(found) if np.isfinite(found) else np.inf

@@ -4,6 +4,7 @@ import functools
 import gzip
 import os
 import sys
+import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -22,7 +23,7 @@ Batch = tuple[np.ndarray, np.ndarray]
 
 
 class Task(NamedTuple):
-    data: Literal["shakespeare", "python", "fashion"]
+    data: Literal["shakespeare", "python", "library", "fashion"]
     width: int
     layers: int
     batch: int
@@ -51,10 +52,26 @@ def shakespeare() -> str:
     return str(data_path("SHAKESPEARE", "tinyshakespeare/input.txt, from karpathy/char-rnn"))
 
 
+def _library() -> np.ndarray:
+    """The ASCII of the whole standard library, shuffled in blocks so that any tenth is typical."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
+    source = b"".join(file.read_bytes() for file in files if "site-packages" not in file.parts)
+    tokens = np.frombuffer(source.decode("ascii", "ignore").encode(), np.uint8)
+    blocks = tokens[: len(tokens) - len(tokens) % 4096].reshape(-1, 4096)
+    return np.random.default_rng(0).permutation(blocks).ravel()
+
+
 def _language(task: Task) -> Problem:
-    found = text.load(shakespeare() if task.data == "shakespeare" else None, CONTEXT)
-    alphabet, tokens = np.unique(found.tokens[:], return_inverse=True)
+    # On this data no sequence comes twice until all have come.
+    epochs = task.data == "library"
+    path = shakespeare() if task.data == "shakespeare" else None
+    found = _library() if epochs else text.load(path, CONTEXT).tokens[:]
+    alphabet, tokens = np.unique(found, return_inverse=True)
     corpus = Corpus(tokens, len(alphabet))
+
+    def batch(seed: int, step: int) -> Batch:
+        starts = corpus.starts(seed, step, task.batch, CONTEXT, epochs)
+        return shifted(corpus.windows(corpus.parts[0], starts, CONTEXT))
 
     def shifted(windows: np.ndarray) -> Batch:
         return windows[:, :-1], windows[:, 1:]
@@ -66,7 +83,7 @@ def _language(task: Task) -> Problem:
     return Problem(
         lambda key: gpt.init(key, len(alphabet), CONTEXT, task.width, task.layers),
         gpt.forward,
-        lambda seed, step: shifted(corpus.batch(seed, step, task.batch, CONTEXT)),
+        batch,
         [shifted(part) for part in np.split(windows, 144)],
     )
 

@@ -9,6 +9,8 @@ from pydantic import Field
 
 import optax_mup as mup
 from optax_mup._lab.errors import UserError
+from optax_mup._recipe import defaults
+from optax_mup._rules.logit_ceiling import default_ceiling
 
 RuleName = Literal[
     "recipe",
@@ -27,11 +29,9 @@ RuleName = Literal[
 ]
 
 _LIBRARY = {name: given.default for name, given in inspect.signature(mup.sso).parameters.items()}
-# The defaults under `rule = "recipe"`. Its default rate is computed from the steps.
-_RECIPE = {"warmup": 0.02, "cooldown": 0.98, "radius": 4.0} | {
-    key: inspect.signature(mup.recipe).parameters[key].default
-    for key in ("weight_decay", "momentum")
-}
+# The defaults under `rule = "recipe"`, but for those that follow the run's sizes.
+_RECIPE = {"warmup": 0.02, "cooldown": 0.98, "radius": 4.0}
+_RECIPE["momentum"] = inspect.signature(mup.recipe).parameters["momentum"].default
 ROLES = ("embedding", "head", "gain")
 _TOP_K = ("top_k", "top_1_repeated")
 _SCHEDULED_RADIUS = ("recipe", "sso", "muon_sphere", "post_clip", "pre_decay", "renormalize")
@@ -55,6 +55,9 @@ OWNER_FILE = ".claimed"
 # A tuple, so that a config can be hashed. TOML and JSON know it as a list.
 _Numbers = Annotated[
     tuple[Annotated[float, Field(gt=0)], ...], Field(strict=False), pydantic.PlainSerializer(list)
+]
+_Steps = Annotated[
+    tuple[Annotated[int, Field(ge=1)], ...], Field(strict=False), pydantic.PlainSerializer(list)
 ]
 
 
@@ -91,6 +94,10 @@ class Config(pydantic.BaseModel):
         description="the run folder, or gs://BUCKET/FOLDER; without it, a new one under runs/",
     )
     steps: int = Field(default=600, ge=1, le=10**9, description="training steps")
+    extends: _Steps | None = Field(
+        default=None,
+        description="steps at which the run had ended; `--resume` with more `--steps` sets it",
+    )
     seed: int = Field(
         default=0, ge=0, lt=2**31, description="seeds the weights and the order of batches"
     )
@@ -133,7 +140,7 @@ class Config(pydantic.BaseModel):
         default="recipe", description="the optimizer, and how it bounds the weights"
     )
     learning_rate: float = Field(
-        default=0.05, gt=0, description="the peak of the schedule; the recipe's follows the steps"
+        default=0.05, gt=0, description="the peak of the schedule; the recipe's follows the run"
     )
     warmup: float = Field(
         default=0.05,
@@ -158,7 +165,12 @@ class Config(pydantic.BaseModel):
     weight_decay: float | None = Field(
         default=None,
         ge=0,
-        description="ordinary decay, beside the rule's own bound; the recipe has 0.05",
+        description="ordinary decay, beside the rule's own bound; the recipe's follows the run",
+    )
+    max_logit: float = Field(
+        default=0.0,
+        ge=0,
+        description="ceiling on attention logits, or 0 for none; the recipe's follows the heads",
     )
     embedding_lr_multiplier: float | None = _multiplier("the embedding's rate", gt=0)
     head_lr_multiplier: float | None = _multiplier("the head's rate", gt=0)
@@ -228,6 +240,11 @@ class Config(pydantic.BaseModel):
         return self.width // self.head_size
 
     @property
+    def ends(self) -> tuple[int, ...]:
+        """The last step of the run as it was first planned, and of each extension."""
+        return (*(self.extends or ()), self.steps)
+
+    @property
     def part_size(self) -> int:
         """The sequences that are computed at once."""
         return self.batch_size // self.accumulation_steps
@@ -248,6 +265,8 @@ class Config(pydantic.BaseModel):
             **{f"{role}_lr_multiplier": by_role for role in ROLES},
             **{f"{role}_decay_multiplier": by_role and decays for role in ROLES},
             "layer_multipliers": by_role,
+            # Under this rule the model does not compute with the weights as they are stored.
+            "max_logit": self.rule != "reparametrize",
             "weight_decay": decays,
             "final_radius": self.rule in _SCHEDULED_RADIUS,
             "initial_momentum": not self.baseline,
@@ -266,8 +285,10 @@ class Config(pydantic.BaseModel):
     @pydantic.model_validator(mode="after")
     def _with_the_recipes_defaults(self) -> Self:
         if self.rule == "recipe":
-            rate = mup.transfer(None, steps=(self.steps, self.steps))["learning_rate"]
-            own = _RECIPE | {"learning_rate": float(f"{rate:g}")}
+            cooldown = self.cooldown if "cooldown" in self.model_fields_set else None
+            sized = defaults(self.ends[0], self.batch_size * self.context, cooldown)
+            sized["max_logit"] = default_ceiling(self.heads)
+            own = _RECIPE | {key: float(f"{x:g}") for key, x in sized.items()}
             if "warmup" in self.model_fields_set:
                 own["cooldown"] = 1 - self.warmup
             # Written past Pydantic, which would count them as set by the user. A variant of this
@@ -277,6 +298,11 @@ class Config(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="after")
     def _controls_fit(self) -> Self:
+        if list(self.ends) != sorted(set(self.ends)):
+            raise UserError(
+                f"`extends` and then `steps` must rise, but they are {list(self.ends)}. Raise "
+                "`steps`, or remove `extends` for a run in one piece."
+            )
         if self.layer_multipliers is not None and len(self.layer_multipliers) != self.layers:
             raise UserError(
                 f"`layer_multipliers` has {len(self.layer_multipliers)} numbers, and `layers` is "

@@ -19,11 +19,14 @@ UNNAMED_SETTINGS: dict[str, Any] = {
     **{"momentum": 0.9, "initial_momentum": None, "final_momentum": None},
     **{"split_heads": False, "others": "adam", "solver": "subspace", "variant": "mup"},
     **{"method": "matmul", "k": 1, "norm": "spectral", "ns_dtype": "auto"},
+    **{"max_logit": 0.0, "extends": None},
     **{f"{role}_lr_multiplier": None for role in ("embedding", "head", "gain")},
     **{f"{role}_decay_multiplier": None for role in ("embedding", "head", "gain")},
 }
 # Keys whose default has changed. An experiment that does not name one keeps the value of its runs.
 KEPT_BY_EXPERIMENTS = ("sampling",)
+# The recipe's defaults that changed when it gained a ceiling, and which such an experiment keeps.
+_RECIPES_OWN = ("max_logit", "weight_decay", "learning_rate")
 # The rules that were an `optax.chain` of `mup.muon` and up to two constraints.
 _ONCE_CHAINED = ("muon", "reparametrize", "post_clip", "pre_decay")
 _LARGEST_PLAUSIBLE = 1e20
@@ -35,6 +38,12 @@ def settings(run: Mapping[str, Any], read_config: Callable[[], dict[str, Any]]) 
     The earliest runs have their settings only in `config.toml`, which `read_config` gives.
     """
     return UNNAMED_SETTINGS | (run.get("settings") or read_config())
+
+
+def recipes_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What further runs need in order to compare with this one, if it is an earlier recipe's."""
+    earlier = settings.get("rule") == "recipe" and not settings["max_logit"]
+    return {key: settings[key] for key in _RECIPES_OWN} if earlier else {}
 
 
 @jax.jit

@@ -32,19 +32,19 @@ NAME = "logit_ceiling"
 # By path, a parameter's spec, and its place if `stacking.py` has put it into a stack.
 _Places = dict[str, tuple[ParamSpec, int | None]]
 
-# The default ceiling for each head that the input has room for. docs/results.md has the runs.
-_PER_HEAD = 30.0
+# The default ceiling is the first, plus the second for each head. docs/results.md has the runs.
+_BASE, _PER_HEAD = 40.0, 10.0
 # No step leaves a head this far above its ceiling, so such weights must have come from elsewhere.
 _FAR = 1.1
 
 
-def default_ceiling(heads: Heads) -> float:
-    """The worst input puts all of its length into one head, where a real one shares it out.
+def default_ceiling(heads: float) -> float:
+    """`heads` is the number of entries of the norm before the query, over the head size.
 
-    So a fixed ceiling would leave each head less as a model gains heads, and stifle a wide one.
+    The worst input puts all of its length into one head, where a real one shares it out. So a fixed
+    ceiling would leave each head less as a model gains heads, and stifle a wide one.
     """
-    query, key = heads.sides
-    return _PER_HEAD * max(math.sqrt(query.inputs * key.inputs) / heads.size, 2.0)
+    return _BASE + _PER_HEAD * heads
 
 
 def _places(model: Model) -> _Places:
@@ -100,7 +100,8 @@ def _spread(window: Window, shape: tuple[int, ...], cut: Array) -> Array:
 def _limit(max_logit: MaxLogit, group: list[Heads], after: Array, before: Arrays) -> Array:
     if not isinstance(max_logit, str):
         return jnp.asarray(max_logit, after.dtype)
-    default = default_ceiling(group[0])
+    query, key = group[0].sides
+    default = default_ceiling(math.sqrt(query.inputs * key.inputs) / group[0].size)
 
     def keep_what_came(limit: Array) -> Array:
         # Unless the weights depend on the loop's carry, XLA measures them at every step.
@@ -211,8 +212,8 @@ def logit_ceiling(max_logit: MaxLogit = "auto", *, layout: LayoutLike) -> Transf
 
     Args:
       max_logit: the largest magnitude of the scaled `q·k`, before any mask or added bias. "auto"
-        is 30 times the width over the head size, and at least 60. It leaves a head that is
-        already well above that where it is, and only stops it from growing.
+        is `40 + 10 × width / head size`, or 50 where each head has a norm of its own. It leaves a
+        head that is already well above that where it is, and only stops it from growing.
       layout: from `prepare` or `infer_layout`.
 
     Example:

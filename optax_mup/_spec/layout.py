@@ -53,6 +53,8 @@ class Layout:
     specs: dict[str, ParamSpec] | None
     # What each attention's logits are made from. None if no forward pass has shown that.
     attention: tuple[Heads, ...] | None
+    # How many positions an update learns from, if `prepare` has seen a real batch.
+    batch_tokens: int | None
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class Layout:
         other: dict[str, Shape],
         step_scaling: StepScaling,
         attention: tuple[Heads, ...] | None = None,
+        batch_tokens: int | None = None,
     ) -> None:
         _checks.choice("step_scaling", step_scaling, get_args(StepScaling))
         patterns = None if is_function(rules) else read_patterns(rules)
@@ -90,6 +93,7 @@ class Layout:
             other_shapes=other,
             specs=specs,
             attention=attention,
+            batch_tokens=batch_tokens,
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -98,7 +102,8 @@ class Layout:
     def _key(self) -> tuple[Any, ...]:
         table = None if self.table is None else frozenset(self.table.items())
         rules = self.rules if self.patterns is None else self.patterns
-        return rules, table, frozenset(self.other_shapes.items()), self.step_scaling, self.attention
+        traced = self.attention, self.batch_tokens
+        return rules, table, frozenset(self.other_shapes.items()), self.step_scaling, *traced
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._key() == other._key()
@@ -128,7 +133,8 @@ class Layout:
                 "to `mup.Layout` too, so that it is called at once."
             )
         parts = self.table, self.other_shapes, self.step_scaling
-        return layout_json.write(self.patterns, *parts, heads_json.write(self.attention))
+        traced = {"attention": heads_json.write(self.attention), "batch_tokens": self.batch_tokens}
+        return layout_json.write(self.patterns, *parts, traced)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Layout":
@@ -136,8 +142,13 @@ class Layout:
         data = layout_json.parse(text)
         read = old_formats.from_json if old_formats.is_old(data) else layout_json.read
         try:
-            attention, (rules, table, other, scaling) = data.pop("attention", None), read(data)
-            return from_table(rules, table, other, scaling, heads_json.read(attention, table))
+            rules, table, other, scaling = read(data)
+            attention, tokens = (
+                heads_json.read(data.get("attention"), table),
+                data.get("batch_tokens"),
+            )
+            tokens = None if tokens is None else _checks.count("batch_tokens", tokens)
+            return from_table(rules, table, other, scaling, attention, tokens)
         except TypeError as error:
             raise ValueError(str(error)) from None
 
@@ -148,9 +159,10 @@ def from_table(
     other: dict[str, Shape],
     step_scaling: StepScaling,
     attention: tuple[Heads, ...] | None = None,
+    batch_tokens: int | None = None,
 ) -> Layout:
     layout = Layout.__new__(Layout)
-    layout._set(rules, table, other, step_scaling, attention)
+    layout._set(rules, table, other, step_scaling, attention, batch_tokens)
     return layout
 
 

@@ -13,22 +13,19 @@ from optax_mup._spec.reading import Doubt, Factor, FactorKind, Reading, Role, Sh
 from optax_mup._spec.rules import as_rule, given
 
 FORMAT = 3
-_KEYS = (
-    "format",
-    "rules",
-    "dimension_numbers",
-    "step_scaling",
-    "table",
-    "other_width",
-    "attention",
-)
+_KEYS = ("format", "rules", "dimension_numbers", "step_scaling", "table", "other_width")
+_KEYS += ("attention", "batch_tokens")
 
 # What a layout is made from: its rules, its table, the shapes at another width, its step scaling.
 Parts = tuple[Any, Table | None, dict[str, Shape], Any]
 
 
 def write(
-    patterns: Patterns, table: Table | None, other: dict[str, Shape], scaling: str, attention: Any
+    patterns: Patterns,
+    table: Table | None,
+    other: dict[str, Shape],
+    scaling: str,
+    traced: dict[str, Any],
 ) -> str:
     data: dict[str, Any] = {"format": FORMAT, "step_scaling": scaling}
     if patterns.by_prefix:
@@ -39,8 +36,7 @@ def write(
         data["table"] = {path: reading and _written(reading) for path, reading in table.items()}
     if other:
         data["other_width"] = other
-    if attention is not None:
-        data["attention"] = attention
+    data |= {key: x for key, x in traced.items() if x is not None}
     return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
 
 

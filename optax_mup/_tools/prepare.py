@@ -101,7 +101,8 @@ def prepare(
       rules: as for `Layout`. They override what is read, and are checked too.
       pretrained: True keeps every value, and builds an optimizer for fine-tuning in full or with
         LoRA. That takes `growth`, as `fine_tune` does, in place of `radius`.
-      options: further arguments of `recipe`, such as `learning_rate`.
+      options: further arguments of `recipe`, such as `learning_rate`. The default rate follows the
+        size of `batch`, so give `batch_tokens` if an update averages several.
 
     Raises:
       ValueError: names each parameter that cannot be read, or whose reading the measurements
@@ -134,7 +135,8 @@ def prepare(
     _require_scalar(forward)
     if forward.values is None:
         raise TypeError("`loss` closes over traced values. Call `prepare` outside `jit`.")
-    layout = read_layout(forward, params, rules, scales=not pretrained, prepared=True)
+    tokens = options.get("batch_tokens") and _checks.count("batch_tokens", options["batch_tokens"])
+    layout = read_layout(forward, params, rules, not pretrained, prepared=True, tokens=tokens)
     if pretrained:
         check_layout(forward, forward.weights, layout, scales=False)
         return params, *fine_tuning(steps, params, layout, forward, **options)

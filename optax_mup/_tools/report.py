@@ -1,6 +1,7 @@
 """Reads the constraints' states, and measures the weights against them."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from optax_mup._rules.flat import with_offsets
 from optax_mup._rules.logits import ceilings, in_groups
 from optax_mup._rules.states import GuardState, LedgerState, PerMatrixState, State, in_rms
 from optax_mup._spec import DEFAULT_RADIUS, Layout, LayoutLike, ParamSpec, as_layout, specs_of
-from optax_mup._spec.names.words import is_qkv
 from optax_mup._tables import Rows, table
 from optax_mup._trees import Arrays, flatten
 
@@ -163,8 +163,9 @@ def _by_layer(logits: np.ndarray, unproved: str | None) -> str:
 def _attention(arrays: Arrays, layout: Layout) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """By the path of its query, each attention's ceilings, and why some have none."""
     if layout.attention is None:
-        why = "the layout is not from the forward pass"
-        unproved = dict.fromkeys([path for path in arrays if is_qkv(path)][:1], why)
+        # Names only hint at attention, so one row stands for all of it.
+        named = [path for path in arrays if re.search("(?i)query|q_proj|qkv|attention|attn", path)]
+        unproved = dict.fromkeys(named[:1], "the layout is not from the forward pass")
         return dict.fromkeys(unproved, np.array([np.inf])), unproved
     every = [heads for heads in layout.attention if all(x.path in arrays for x in heads.windows)]
     logits = {heads.name: np.zeros(1) for heads in every}

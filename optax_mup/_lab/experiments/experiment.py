@@ -42,9 +42,21 @@ def as_begun(variants: Sequence[Variant[Any]], out: Path) -> list[Variant[Any]]:
 
     One that has no runs yet takes those of another variant, so that they compare fairly.
     """
+
+    def first_run(variant: Variant[Any]) -> dict[str, Any]:
+        return _first_run(out / variant.slug if variant.grid.has_variants else out)
+
+    def with_its_recipe(variant: Variant[Any]) -> Variant[Any]:
+        own, config = runs.recipes_defaults(first_run(variant)), variant.config
+        if config.rule != "recipe" or "max_logit" in config.model_fields_set:
+            return variant
+        kept = {key: x for key, x in own.items() if key not in config.model_fields_set}
+        return variant._replace(config=variant.at(**kept))
+
+    variants = list(map(with_its_recipe, variants))
     for key in runs.KEPT_BY_EXPERIMENTS:
         unset = [variant for variant in variants if key not in variant.config.model_fields_set]
-        begun = [_first_run(out / x.slug if x.grid.has_variants else out) for x in unset]
+        begun = list(map(first_run, unset))
         if shared := next(filter(None, begun), None):
             kept = {
                 x.slug: x._replace(config=x.at(**{key: (own or shared)[key]}))

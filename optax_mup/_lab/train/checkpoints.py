@@ -40,7 +40,7 @@ def folder_of(run: Path) -> epath.Path:
     return folder
 
 
-def _steps_in(run: Path) -> tuple[list[int], list[int]]:
+def steps_in(run: Path) -> tuple[list[int], list[int]]:
     """The steps whose checkpoints were committed, from the latest back, and the others."""
     with storage.reading(run):
         folder = folder_of(run)
@@ -123,7 +123,7 @@ def read_latest(
     """The step and the arrays of the latest whole checkpoint, or step 0 if none was written."""
     # Every process tries the leader's list, since a network disk may show the others an older one.
     with cluster.together():
-        own, _ = _steps_in(run)
+        own, _ = steps_in(run)
     damage = []
     for step in map(int, cluster.from_leader(" ".join(map(str, own))).split()):
         try:
@@ -144,7 +144,7 @@ def read_latest(
 
 def _set_aside(run: Path, done: int, tell: Callable[[str], None]) -> None:
     """Renames the damaged checkpoints after step `done`, so that those steps can be saved again."""
-    committed, uncommitted = _steps_in(run)
+    committed, uncommitted = steps_in(run)
     for step in uncommitted:
         tell(f"Passed over: the checkpoint {folder_of(run) / str(step)} was never committed.")
     # Orbax deletes uncommitted checkpoints. Keep them if there are no others: the folder may be a

@@ -1,7 +1,7 @@
 """The trainer's use of the library: read the model's layout, and build the config's optimizer."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -64,10 +64,24 @@ def first_radius(config: Config) -> float:
     return config.radius / 4 if config.rule == "recipe" else config.radius
 
 
+def _planned(config: Config, count: Any, each: Sequence[float]) -> Any:
+    """Of a number for each of the run's `ends`, that of the end which was planned at this step."""
+    if not config.extends:
+        return each[0]
+    return jnp.array(each)[jnp.sum(count >= jnp.array(config.extends))]
+
+
+def _carried(config: Config, value: float, count: Any) -> Any:
+    """The recipe's rate and decay fall with the length of the run, also when that is extended."""
+    lengths = [(config.ends[0], end) for end in config.ends]
+    factors = [mup.transfer(1.0, steps=pair)["learning_rate"] for pair in lengths]
+    return value * _planned(config, count, factors) if config.rule == "recipe" else value
+
+
 def _radius(config: Config) -> Any:
     if config.final_radius is None:
         return config.radius
-    return optax.linear_schedule(config.radius, config.final_radius, max(config.steps - 1, 1))
+    return optax.linear_schedule(config.radius, config.final_radius, max(config.ends[0] - 1, 1))
 
 
 def _momentum(config: Config) -> Any:
@@ -76,19 +90,25 @@ def _momentum(config: Config) -> Any:
         return middle
     values = [middle if value is None else value for value in (first, middle, middle, last)]
     shares = jnp.array([0, config.warmup, 1 - config.cooldown, 1])
-    return lambda count: jnp.interp(count / config.steps, shares, jnp.array(values))
+    return lambda count: jnp.interp(
+        count / _planned(config, count, config.ends), shares, jnp.array(values)
+    )
 
 
 def schedule(config: Config) -> Callable[[Any], jax.Array]:
     """A linear rise, a plateau and a linear fall. No step has a rate of 0.
 
-    Optax's linear schedules take whole numbers of steps, and these shares need not give any.
+    Optax's linear schedules take whole numbers of steps, and these shares need not give any. An
+    extended run goes on as if it had been planned so long.
     """
-    rise, fall = (max(share * config.steps, 1) for share in (config.warmup, config.cooldown))
+    rises, falls = (
+        [max(x * end, 1) for end in config.ends] for x in (config.warmup, config.cooldown)
+    )
 
     def rate(count: Any) -> jax.Array:
-        share = jnp.minimum((count + 1) / rise, (config.steps - count) / fall)
-        return config.learning_rate * jnp.minimum(1, share)
+        rise, fall, steps = (_planned(config, count, each) for each in (rises, falls, config.ends))
+        share = jnp.minimum((count + 1) / rise, (steps - count) / fall)
+        return _carried(config, config.learning_rate, count) * jnp.minimum(1, share)
 
     return rate
 
@@ -124,6 +144,13 @@ def muon_routing(layout: mup.Layout, params: Any) -> Any:
 
 
 def build(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
+    tx = _rule(config, layout)
+    if config.max_logit and config.rule != "recipe":
+        return optax.chain(tx, mup.logit_ceiling(config.max_logit, layout=layout))
+    return tx
+
+
+def _rule(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
     rate, radius = schedule(config), _radius(config)
     ns_dtype = None if config.ns_dtype == "auto" else config.ns_dtype
     decay: Any = {} if config.weight_decay is None else {"weight_decay": config.weight_decay}
@@ -133,6 +160,9 @@ def build(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
     shrink: dict[str, Any] = {"method": config.method, "k": k}
     match config.rule:
         case "recipe":
+            shared["max_logit"] = config.max_logit or None
+            if config.extends and config.weight_decay:
+                shared["weight_decay"] = functools.partial(_carried, config, config.weight_decay)
             return mup.recipe(config.steps, learning_rate=rate, radius=radius, **shared)
         case "sso":
             return mup.sso(rate, radius=radius, solver=config.solver, **common)

@@ -7,6 +7,7 @@ from typing import Any
 from optax_mup._lab import settings, storage
 from optax_mup._lab.config import CHANGEABLE_KEYS, Config
 from optax_mup._lab.errors import UserError
+from optax_mup._lab.train import checkpoints
 from optax_mup._lab.train.folder import read_run
 from optax_mup._migrate import runs
 
@@ -20,9 +21,30 @@ def stored_settings(path: Path) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in unused}
 
 
-def _fixed_settings(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+def _extension(path: Path, steps: Any) -> dict[str, Any]:
+    """The settings that change if `steps` asks for more than the run in `path` has."""
+    own = stored_settings(path)
+    if not (own and type(steps) is int and steps > own["steps"]):
+        return {}
+    if read_run(path).get("status") != "finished":
+        raise UserError(
+            f"`steps` is {steps}, but the run in {path} has not finished its {own['steps']}. "
+            f"Resume it with `--steps {own['steps']}` first, and then extend it."
+        )
+    if own["steps"] not in checkpoints.steps_in(path)[0]:
+        raise UserError(
+            f"the run in {path} has no checkpoint of its last step, so it cannot be extended. "
+            "Train it again in another `--out`, with `checkpoint_every` above 0."
+        )
+    return {"steps": steps, "extends": [*(own["extends"] or ()), own["steps"]]}
+
+
+def _fixed_settings(
+    path: Path, given: Mapping[str, Any], extension: dict[str, Any]
+) -> dict[str, Any]:
     """The run's settings that may not change. It raises if one of the `given` differs."""
     fixed = {key: x for key, x in stored_settings(path).items() if key not in CHANGEABLE_KEYS}
+    fixed |= extension
     for key, value in given.items():
         if value != fixed.get(key, value):
             raise UserError(
@@ -34,7 +56,8 @@ def _fixed_settings(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def require_unchanged(path: Path, config: Config, checksum: int) -> None:
     """Refuses settings or a corpus other than those of the run in `path`, if there is one."""
-    _fixed_settings(path, config.model_dump(exclude=config.unused_keys()))
+    extension = _extension(path, config.steps) if config.extends else {}
+    _fixed_settings(path, config.model_dump(exclude=config.unused_keys()), extension)
     if checksum != read_run(path).get("checksum", checksum):
         raise UserError(
             f"`{'tokens' if config.tokens else 'data'}` holds another corpus than the run in "
@@ -59,5 +82,8 @@ def config_of(named: str, file: Path | None, flags: Mapping[str, Any]) -> Config
     elif named:
         raise UserError(f"{named} holds no run to resume. Give `--resume` a run folder.")
     values = settings.load_values(file)
-    fixed = _fixed_settings(path, {**values, **flags})
+    if extension := _extension(path, {**values, **flags}.get("steps")):
+        # The folder's own file lists only the earlier ends.
+        values.pop("extends", None)
+    fixed = _fixed_settings(path, {**values, **flags}, extension)
     return settings.validate(Config, file, fixed | values, {**flags, "out": out})

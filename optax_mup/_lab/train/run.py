@@ -16,7 +16,7 @@ from optax_mup._lab.train import cluster, folder, loop, optimizer, sizes, stoppi
 from optax_mup._lab.train.folder import Record
 from optax_mup._lab.train.log import FolderLog, Log
 from optax_mup._lab.train.mesh import describe, make_mesh
-from optax_mup._lab.train.resume import require_unchanged
+from optax_mup._lab.train.resume import require_unchanged, stored_settings
 
 
 def _token(config: Config) -> str:
@@ -86,10 +86,11 @@ def train(config: Config, resume: bool = False) -> None:
         mesh, corpus = make_mesh(config), load_corpus(config)
         if resume:
             require_unchanged(path, config, corpus.checksum)
+        extended = bool(before) and stored_settings(path)["steps"] < config.steps
     cluster.require_same_run(config, corpus)
-    if cluster.from_leader(before.get("status", "new")) == "finished":
+    if cluster.from_leader("new" if extended else before.get("status", "new")) == "finished":
         if cluster.leads():
-            console.print("This run has already finished.")
+            console.print("This run has already finished. To extend it, give more `--steps`.")
             _conclude(console, config, before, path)
         return
     with cluster.together():

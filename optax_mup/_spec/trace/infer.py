@@ -1,5 +1,6 @@
 """Traces a forward pass, and turns what it shows into a layout."""
 
+import statistics
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -81,8 +82,32 @@ def infer_layout(
     return read_layout(traced, params, rules, scales, prepared=False)
 
 
-def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared: bool) -> Layout:
-    """`prepared` says that the batch is real, and that the first layers may be fitted to it."""
+def _batch_tokens(roles: Roles, given: int | None) -> int:
+    """The positions at which a typical hidden matrix is applied, or the more that are `given`."""
+    uses = (use for node in roles.structure.products for use in roles.uses.by_node(node, "product"))
+    hidden = [x for x in uses if x.path in roles.found and roles.found[x.path].role == "hidden"]
+    each = [x.node.size // max(roles.found[x.path].fan_out, 1) for x in hidden]
+    seen = max(statistics.median_low(each or [1]), 1)
+    if given is not None and given < seen:
+        raise ValueError(
+            f"`batch_tokens` is {given}, but this batch alone has {seen} tokens, patches or rows. "
+            f"If an update averages n such batches, pass `n * {seen}`."
+        )
+    return given or seen
+
+
+def read_layout(
+    traced: Forward,
+    params: Any,
+    rules: Any,
+    scales: bool,
+    prepared: bool,
+    tokens: int | None = None,
+) -> Layout:
+    """`prepared` says that the batch is real, and that the first layers may be fitted to it.
+
+    `tokens` is the size of a whole update's batch, if that is larger.
+    """
     if isinstance(rules, Layout):
         raise TypeError("`rules` must be a dict of rules. Pass this layout's `rules` attribute.")
     flat, graph = traced.flat, traced.graph
@@ -106,7 +131,8 @@ def read_layout(traced: Forward, params: Any, rules: Any, scales: bool, prepared
     if scales or prepared:
         data.fit_targets()
     table |= data.readings
-    layout = from_table(rules, table, {}, "mup", find_heads(roles))
+    tokens = _batch_tokens(roles, tokens) if prepared else None
+    layout = from_table(rules, table, {}, "mup", find_heads(roles), tokens)
     # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)
     if notes := doubts(roles, factors, ruled):

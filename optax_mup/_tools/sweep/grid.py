@@ -112,8 +112,8 @@ def sweep(
     and the `optima`, each with a `learning_rate`, a `loss` and whether it was `fitted`.
 
     `result.transfer(steps=20_000, batch_size=(32, 512))` gives the arguments of `prepare` for the
-    large run: its steps, the rate from `mup.transfer`, and `options`. `batch_size` is the sweep's
-    and then the large run's. Leave out whichever of the two does not change.
+    large run: its steps and `options`, with the rate and any decay from `mup.transfer`.
+    `batch_size` is the sweep's and then the large run's. Leave out whichever does not change.
 
     Args:
       build: from a width to the initialised model: an NNX module, any tree of parameters, or a
@@ -124,7 +124,8 @@ def sweep(
       widths: the sizes to try.
       depths: `build` is then called as `build(width, depth)`. The widths are tried at the least
         depth, and the depths at the least width.
-      learning_rates: peak rates. None is five, from a quarter of the recipe's default to 4 times.
+      learning_rates: peak rates. None is five, from a quarter to 4 times the recipe's default for
+        a small batch.
       steps: the number of updates in a run. None is the number of `batches`.
       held_out: batches whose mean loss judges a run, with an NNX module in `eval()` mode. None
         takes the training loss over the last tenth of the steps.

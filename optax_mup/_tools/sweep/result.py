@@ -127,7 +127,12 @@ class Sweep:
             warnings.warn(self.verdict, stacklevel=2)
         small = self._arguments["steps"]
         lengths = (small, small if steps is None else steps)
-        return self._arguments | transfer(self.learning_rate, steps=lengths, batch_size=batch_size)
+        decay, tokens = map(self._arguments.get, ("weight_decay", "batch_tokens"))
+        decay = None if callable(decay) else decay
+        new = transfer(self.learning_rate, steps=lengths, batch_size=batch_size, weight_decay=decay)
+        if tokens:
+            new["batch_tokens"] = tokens * batch_size[1] // batch_size[0]
+        return self._arguments | new
 
     def __repr__(self) -> str:
         def row(size: Size) -> list[str]:
