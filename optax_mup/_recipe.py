@@ -17,6 +17,8 @@ from optax_mup import _checks
 from optax_mup._checks import Radius
 from optax_mup._optimizers import averages, descend
 from optax_mup._rules.flat import (
+    FlatTransformation,
+    Model,
     Transformation,
     at,
     chain,
@@ -34,6 +36,7 @@ from optax_mup._rules.steepest import scale_to_units
 from optax_mup._rules.weight_decay import decay_factors
 from optax_mup._rules.whitening import longest_step, whiten
 from optax_mup._spec import LayoutLike, ParamSpec, as_layout
+from optax_mup._trees import Arrays
 
 # The best peak rate, and the best decay with it, go as these powers of a run's sizes.
 _EXPONENTS = {"steps": -0.4, "batch_size": 0.3}
@@ -47,7 +50,11 @@ _WARMUP = 0.02
 _PLATEAU_EXPONENT = -0.75
 # The share of the peak to which the rate returns if the run outlasts its `steps`.
 _OVERTIME = 0.1
-_RADIUS = 4.0
+# The default bounds, in the recipe's units. Adam drives the rows of rare tokens far out, which
+# gains nothing and spoils a table that is quantised.
+_RADIUS, _EMBEDDING_RADIUS = 4.0, 2.0
+# A gain starts at 1, and steps 3 times as far as the rate. Past this rate that would only be noise.
+_MOST_FOR_GAINS = 1 / 30
 _ADAM_B1, _ADAM_B2 = 0.7, 0.95
 
 
@@ -56,6 +63,21 @@ def _in_own_units(spec: ParamSpec) -> ParamSpec:
     # A radius from a `Rule` is in the plain units, so it is divided to leave that bound as it is.
     radius = spec.radius / spec.recipe_factor if isinstance(spec.radius, float) else spec.radius
     return dataclasses.replace(spec, scale=spec.scale * spec.recipe_factor, radius=radius)
+
+
+def _default_radius(spec: ParamSpec) -> float:
+    return _EMBEDDING_RADIUS if spec.role == "embedding" else _RADIUS
+
+
+def _after_capping_gains(rate: optax.Schedule, rule: FlatTransformation) -> FlatTransformation:
+    """`rule` lends its step count, so that the state needs no other."""
+
+    def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
+        share = _MOST_FOR_GAINS / jnp.maximum(jnp.abs(rate(state.count)), _MOST_FOR_GAINS)
+        gains = (spec.path for spec in model.specs if spec.role == "gain" and spec.trained)
+        return rule.update(updates | {path: share * updates[path] for path in gains}, state, model)
+
+    return rule._replace(update=update)
 
 
 def decayed(spec: ParamSpec) -> bool:
@@ -128,8 +150,8 @@ def recipe(
 
     Some steps, and their bounds, are larger than the layout's unit: 1.5 times for embeddings, 3 for
     gains, and up to 2 each for a matrix with more inputs than outputs and for the end of a residual
-    branch in a deep model. `describe` shows these units in its column "recipe". The other arguments
-    are those of `muon`, but `ns_steps` is 3.
+    branch in a deep model. `describe` shows these units in its column "recipe". A gain's rate stops
+    at 1/30. The other arguments are those of `muon`, but `ns_steps` is 3.
 
     Args:
       steps: the number of updates in the whole run.
@@ -140,9 +162,9 @@ def recipe(
       cooldown: the share of the steps over which the rate falls, after a plateau at its peak. The
         default peak is then lower: 0.65 times as high for 0.2. None has no plateau.
       batch_tokens: the tokens, patches or rows that one update learns from, on all devices and in
-        all micro-batches together. None is what `prepare` put into the layout, or else 1024.
+        all micro-batches together. None is the size of the batch that the layout was read with.
       radius: the bound in units, a schedule, or "initial" for each parameter's norm at `init`.
-        None is 4, or that norm where it is larger.
+        None is 4, and 2 for embeddings, or that norm where it is larger.
       weight_decay: of hidden matrices, and of any parameter whose rule has a `decay_multiplier`.
         None is 3 times the default rate of a run with no plateau.
       max_logit: the ceiling on attention logits, as for `logit_ceiling`. None sets none. "auto"
@@ -172,13 +194,15 @@ def recipe(
         return jnp.abs(at(rate, count)) * (longest_step(spec) + shrink * norm)
 
     ceiling = None if max_logit is None else under_ceiling(max_logit, layout)
+    add_decay, go_down = descend(rate, decay, None, decayed, alone=False)
     rules = chain(
         averages(momentum, True, _ADAM_B1, _ADAM_B2, mu_dtype, not_hidden),
         whiten(ns_steps, ns_dtype),
         # `whiten` has sized the matrices' steps. This sizes those of Adam.
         scale_to_units(None, None, none, adam=not_hidden),
-        *descend(rate, decay, None, decayed, alone=False),
-        ledger_clip(radius, _RADIUS, longest, _checks.ns_dtype(ns_dtype), ceiling),
+        _after_capping_gains(rate, add_decay),
+        go_down,
+        ledger_clip(radius, _default_radius, longest, _checks.ns_dtype(ns_dtype), ceiling),
     )
     rules = with_stacks(guarded(max_grad_norm, rules))
     return on_trees(with_specs(_in_own_units, rules), layout)

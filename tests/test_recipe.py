@@ -62,6 +62,57 @@ def test_the_schedule_peaks_at_the_default_rate_and_goes_on_at_a_tenth_after_the
     np.testing.assert_allclose(rates, peak * np.concatenate([planned, later]), atol=1e-5)
 
 
+def rate_and_decay(tx, count):
+    """As one step at this count shows them, for a steady gradient and for none."""
+    params = {"bias": jnp.zeros(1), "kernel": jnp.eye(2)}
+    grads = {"bias": jnp.full(1, -0.1), "kernel": jnp.zeros((2, 2))}
+    skip = lambda _, state: tx.update(grads, state, params)[1]  # noqa: E731
+    updates = tx.update(grads, jax.lax.fori_loop(0, count, skip, tx.init(params)), params)[0]
+    return updates["bias"][0], -updates["kernel"][0, 0] / updates["bias"][0]
+
+
+@pytest.mark.slow_except("4096", "plateau")
+@pytest.mark.parametrize(
+    ("given", "count", "rate", "decay"),
+    [
+        pytest.param({"batch_tokens": 64}, 19, 1, 1, id="small"),
+        pytest.param({"batch_tokens": 4096}, 19, 4**0.3, 4**0.3, id="4096"),
+        pytest.param({"batch_tokens": 2**22}, 19, 2, 2, id="huge"),
+        pytest.param({"cooldown": 0.2}, 700, 1.78**-0.75, 1, id="plateau"),
+        pytest.param({"cooldown": 0.2, "learning_rate": 0.026}, 900, 0.5, 1, id="cooling"),
+    ],
+)
+def test_the_default_rate_and_decay_follow_the_batch_and_the_schedule(given, count, rate, decay):
+    found = jax.jit(lambda: rate_and_decay(mup.recipe(1000, **given), count))()
+    np.testing.assert_allclose(found, [0.026 * rate, 0.078 * decay], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"cooldown": 0},
+        {"cooldown": 20},
+        {"cooldown": 0.2, "learning_rate": lambda _: 0.1},
+        {"batch_tokens": 0},
+    ],
+    ids=lambda given: str(list(given)),
+)
+def test_a_wrong_cooldown_or_batch_is_named(given):
+    with pytest.raises(ValueError, match=next(iter(given))):
+        mup.recipe(10, **given)
+
+
+@pytest.mark.slow
+def test_a_longer_recipe_takes_up_a_finished_state_where_its_own_schedule_is():
+    params, grads = {"bias": jnp.zeros(1)}, {"bias": jnp.full(1, -0.1)}
+    first, longer = mup.recipe(100), mup.recipe(200)
+    state = jax.lax.fori_loop(
+        0, 100, lambda _, x: first.update(grads, x, params)[1], first.init(params)
+    )
+    step = longer.update(grads, state, params)[0]["bias"][0]
+    assert step == pytest.approx(0.026 * 5**0.4 * 100 / 196, 1e-3)
+
+
 @pytest.mark.slow_except("8-2")
 @pytest.mark.parametrize(("layers", "radius"), [(2, 4), (3, 4), (8, 2)])
 def test_a_branchs_bound_shrinks_with_depth_only_past_eight_branches(layers, radius):
@@ -77,7 +128,7 @@ def test_a_rules_radius_and_decay_mean_what_they_do_elsewhere():
     layout = {"a/scale": {"radius": 2}, "b/scale": {"decay_multiplier": 2}}
     tx = mup.recipe(10, learning_rate=lambda _: 0.1, layout=layout)
     new, _ = step_once(tx, params, optax.tree.zeros_like(params))
-    assert [x[0] for x in new.values()] == pytest.approx([2, 3 * (1 - 0.1 * 0.05 * 2), 3])
+    assert [x[0] for x in new.values()] == pytest.approx([2, 3 * (1 - 0.1 * 0.24 * 2), 3])
 
 
 def test_a_frozen_leafs_gradient_does_not_count_towards_the_clip():
@@ -155,18 +206,6 @@ def test_transfer_composes_and_its_result_makes_a_recipe():
     assert whole == pytest.approx(carry(halfway, steps=(2000, 8000), batch_size=(64, 256)))
     assert carry(0.1, steps=(1, 4))["learning_rate"] < 0.1
     assert carry(0.1, batch_size=(1, 4))["learning_rate"] > 0.1
+    both = carry(0.1, steps=(1, 4), batch_size=(1, 2), weight_decay=0.2)
+    assert both["weight_decay"] == pytest.approx(2 * both["learning_rate"])
     assert isinstance(mup.recipe(**whole), optax.GradientTransformation)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("width", [64, 256])
-def test_splitting_by_head_caps_attention_logits_at_any_width(width):
-    """The formula of docs/optimizers.md, met exactly by weights that are built to be the worst."""
-    x, size, radius = np.ones(width), 32, 2.0
-    worst = np.full((width, width // size, size), 1.0, np.float32)
-    layout = {"*": mup.Rule("hidden", in_axes=0, out_axes=(1, 2), split_out="heads", radius=radius)}
-    tx, params = mup.recipe(1, learning_rate=1e-6, layout=layout), {"query": worst}
-    updates, _ = tx.update(optax.tree.zeros_like(params), jax.jit(tx.init)(params), params)
-    query = np.einsum("d,dhk->hk", x, ref.f64(worst + updates["query"]))
-    logits = np.sum(query * query, -1) * 32**0.5 / size
-    np.testing.assert_allclose(logits, radius**2 * 32**0.5, rtol=0.01)

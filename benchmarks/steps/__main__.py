@@ -1,10 +1,12 @@
 """The runs behind `mup.recipe`: `python -m benchmarks.steps COMMAND`.
 
-  race [nanogpt python fashion]   steps to the loss of a tuned Muon, and runs/steps.png
+  race [nanogpt python ...]       steps to the loss of a tuned Muon, and runs/steps.png
   ablation                        the recipe with one part changed at a time
   scaling                         the best rate against steps, batch size and depth
   predict                         `mup.transfer` at a size that it was not fitted on
-  bounds                          norms by SVD, and attention logits, at every step
+  bounds                          wrong rates, bad batches and 8 bits, and runs/rates.png
+  ceiling                         the loss with and without a ceiling on the logits
+  schedules                       an extended run, and a plateau
   half-weights                    weights in bfloat16, beside float32
   fine-tuning                     in the environment of `make models`
 
@@ -14,13 +16,24 @@ change to the library.
 
 import sys
 
-from benchmarks.steps import ablation, bounds, fine_tuning, half_weights, race, scaling
+from benchmarks.steps import (
+    ablation,
+    bounds,
+    ceiling,
+    fine_tuning,
+    half_weights,
+    race,
+    scaling,
+    schedules,
+)
 
 COMMANDS = {
     "ablation": ablation.main,
     "scaling": scaling.main,
     "predict": scaling.predict,
     "bounds": bounds.main,
+    "ceiling": ceiling.main,
+    "schedules": schedules.main,
     "half-weights": half_weights.main,
     "fine-tuning": fine_tuning.main,
 }

@@ -37,9 +37,12 @@ def optax_adamw(steps: int, _: Any, *, rate: float, decay: float) -> Setup:
     return Setup(optax.chain(optax.clip_by_global_norm(1.0), adamw))
 
 
+_ADAMS = ("wte", "wpe", "head", "Dense")
+
+
 def _hidden_axes(path: Any, x: Any) -> optax.contrib.MuonDimensionNumbers | None:
     """Tables, heads and vectors go to Adam, as Muon's authors advise."""
-    if x.ndim < 2 or any(name in jax.tree_util.keystr(path) for name in ("wte", "wpe", "Dense")):
+    if x.ndim < 2 or any(name in jax.tree_util.keystr(path) for name in _ADAMS):
         return None
     return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
 

@@ -15,6 +15,7 @@ from optax_mup._tables import table
 STORAGES = ("float32", "bfloat16", "bfloat16, to nearest")
 # The default rate of this run, and that of one of 300,000 steps.
 TASK, RATES, SEEDS = Task("shakespeare", 64, 2, 12, 1000), (0.026, 0.0026), (0, 1, 2)
+_FIXED: dict[str, Any] = {"weight_decay": 0.05, "radius": 4.0, "max_logit": None}
 
 
 def stored(params: Any, storage: str) -> Any:
@@ -32,7 +33,7 @@ def rounding(tx: Any, storage: str) -> Any:
 
 
 def recipe_in(steps: int, layout: Callable[..., mup.Layout], storage: str, **given: Any) -> Setup:
-    tx, start, _ = recipe(steps, layout, **given)
+    tx, start, _ = recipe(steps, layout, **_FIXED, **given)
     return Setup(rounding(tx, storage), lambda key, params: stored(start(key, params), storage))
 
 

@@ -1,16 +1,14 @@
 """How many steps the recipe needs to reach the loss of a tuned `optax.contrib.muon`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-import optax_mup as mup
 from benchmarks.steps import search
-from benchmarks.steps.baselines import nanogpt_adamw, optax_muon, trapezoid
-from benchmarks.steps.runs import RESULTS, Setup, final_loss, recipe
+from benchmarks.steps.baselines import nanogpt_adamw, optax_muon
+from benchmarks.steps.runs import RESULTS, final_loss, recipe
 from benchmarks.steps.tasks import Task
 
 SEEDS = (0, 1, 2)
@@ -20,9 +18,6 @@ START = {"rate": 0.01, "adam_rate": 0.01, "decay": 0.1, "adam_decay": 0.01, "cli
 START |= {"forget": 0.1, "forget_b1": 0.1, "forget_b2": 0.01, "warmup": 0.025, "cooldown": 1.0}
 ORDER = ("rate", "adam_rate", "decay", "forget", "cooldown", "forget_b1")
 AGAIN = (*ORDER, "warmup", "forget_b2", "rate", "adam_rate")
-# The same search for the recipe, from about its defaults.
-OUR_START = {"rate": 0.04, "decay": 0.05, "forget": 0.1, "cooldown": 1.0, "warmup": 0.02}
-OUR_ORDER = (*OUR_START, "rate")
 
 
 class Race(NamedTuple):
@@ -32,8 +27,6 @@ class Race(NamedTuple):
     order: tuple[str, ...]
     # The first of `SHARES` to try.
     share: float
-    # Whether the recipe also runs with a search of its own.
-    tune_ours: bool = False
 
 
 RACES = {
@@ -42,10 +35,13 @@ RACES = {
         Task("python", 64, 2, 96, 400),
         START | {"rate": 0.04, "adam_rate": 0.04, "decay": 0.05},
         AGAIN,
-        0.7,
-        tune_ours=True,
+        0.85,
     ),
     "fashion": Race(Task("fashion", 32, 2, 96, 400), START | {"rate": 0.02}, AGAIN, 0.85),
+    # It was added once the recipe's defaults were fixed.
+    "llama": Race(
+        Task("words", 64, 2, 32, 400), START | {"rate": 0.02, "adam_rate": 0.02}, AGAIN, 0.85
+    ),
 }
 
 
@@ -53,33 +49,17 @@ def tuned(race: Race) -> tuple[dict[str, float], int]:
     return search.tune(functools.partial(final_loss, race.task, optax_muon), race.start, race.order)
 
 
-def adjusted(
-    steps: int,
-    layout_with: Callable[..., mup.Layout],
-    *,
-    rate: float,
-    decay: float,
-    forget: float,
-    cooldown: float,
-    warmup: float,
-) -> Setup:
-    """The recipe, with the settings that it shares with the baseline."""
-    factor = trapezoid(steps, warmup, cooldown)
-    given = {"weight_decay": decay, "momentum": 1 - forget}
-    return recipe(steps, layout_with, learning_rate=lambda step: rate * factor(step), **given)
-
-
 def _by_seed(task: Task, method: Any, **settings: float) -> np.ndarray:
     return np.array([final_loss(task, method, seed, **settings) for seed in SEEDS])
 
 
-def _bracket(race: Race, target: float, method: Any, **settings: float) -> dict[int, np.ndarray]:
+def _bracket(race: Race, target: float) -> dict[int, np.ndarray]:
     """The recipe's losses by steps, at shorter or longer runs until their mean crosses `target`."""
     index, losses = SHARES.index(race.share), {}
     while 0 <= index < len(SHARES):
         if (steps := round(SHARES[index] * race.task.steps)) in losses:
             break
-        losses[steps] = _by_seed(race.task._replace(steps=steps), method, **settings)
+        losses[steps] = _by_seed(race.task._replace(steps=steps), recipe)
         index += -1 if losses[steps].mean() <= target else 1
     return dict(sorted(losses.items()))
 
@@ -95,18 +75,16 @@ def _shown(losses: np.ndarray) -> str:
     return f"{losses.mean():.4f} ± {losses.std(ddof=1):.4f} {losses.round(4)}"
 
 
-def _report(
-    race: Race, theirs: np.ndarray, ours: dict[int, np.ndarray], axes: Any, color: str, label: str
-) -> None:
+def _report(race: Race, theirs: np.ndarray, ours: dict[int, np.ndarray], axes: Any) -> None:
     print(*(f"  {n} steps: {_shown(x)}" for n, x in ours.items()), sep="\n")
     steps, table = list(ours), np.array(list(ours.values()))
     needed = _steps_to(theirs.mean(), steps, table.mean(1).tolist())
     each = [_steps_to(x, steps, own.tolist()) for x, own in zip(theirs, table.T, strict=True)]
     fewer = [f"{1 - n / race.task.steps:.0%}" for n in (needed, *each)]
     print(f"It needs {needed:.0f} steps: {fewer[0]} fewer. By seed: {', '.join(fewer[1:])}")
-    axes.plot(steps, table.mean(1), color=color, label=f"mup.recipe, {label}")
-    axes.plot(steps, table, ".", color=color)
-    place = {"xytext": (0, 6), "textcoords": "offset points", "color": color}
+    axes.plot(steps, table.mean(1), color="C0", label="mup.recipe, untuned")
+    axes.plot(steps, table, ".", color="C0")
+    place = {"xytext": (0, 6), "textcoords": "offset points", "color": "C0"}
     axes.annotate(f"−{fewer[0]}", (needed, theirs.mean()), **place)
 
 
@@ -125,17 +103,9 @@ def main(names: list[str]) -> None:
         axes.plot([task.steps] * len(SEEDS), theirs, ".", color="C1")
         axes.set(title=name, xlabel="steps of the whole run")
         print("The recipe, untuned:")
-        _report(race, theirs, _bracket(race, theirs.mean(), recipe), axes, "C0", "untuned")
-        if race.tune_ours:
-            short = task._replace(steps=round(race.share * task.steps))
-            best, runs = search.tune(
-                functools.partial(final_loss, short, adjusted), OUR_START, OUR_ORDER
-            )
-            print(f"The recipe, after {runs} runs of {short.steps} steps: {best}")
-            ours = _bracket(race, theirs.mean(), adjusted, **best)
-            _report(race, theirs, ours, axes, "C2", "tuned")
+        _report(race, theirs, _bracket(race, theirs.mean()), axes)
     figure.axes[0].set_ylabel("held-out loss")
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     named = [line for label, line in lines.items() if not str(label).startswith("_")]
-    figure.legend(handles=named, loc="outside lower center", ncols=min(len(names) + 1, 3))
+    figure.legend(handles=named, loc="outside lower center", ncols=2)
     figure.savefig(RESULTS.with_suffix(".png"), dpi=100)

@@ -12,8 +12,6 @@ import optax
 
 import optax_mup as mup
 from benchmarks.steps.tasks import Batch, Problem, Task, problem
-from optax_mup._spec.trace.forward import Forward
-from optax_mup._spec.trace.infer import read_layout
 
 RESULTS = Path("runs/steps.jsonl")
 
@@ -41,8 +39,7 @@ def recipe(steps: int, layout_with: Callable[..., mup.Layout], **settings: Any) 
 
 def layout_of(made: Problem, rules: Any = None) -> mup.Layout:
     shapes = jax.eval_shape(made.init, jax.random.key(0))
-    traced = Forward(made.forward, shapes, (made.batch(0, 0)[0],))
-    return read_layout(traced, shapes, rules, scales=True, prepared=True)
+    return mup.infer_layout(made.forward, shapes, made.batch(0, 0)[0], rules=rules)
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ from benchmarks.steps.runs import final_loss, recipe
 from benchmarks.steps.tasks import Task
 
 BASE = Task("shakespeare", 64, 2, 12, 500)
-OTHER_SIZES = {"steps": (250, 2000), "batch": (6, 48), "layers": (1, 8)}
+OTHER_SIZES = {"steps": (2000,), "batch": (48,), "layers": (8,)}
 # It differs from every fitted run in all four sizes.
 LARGE = Task("shakespeare", 96, 3, 32, 1200)
 

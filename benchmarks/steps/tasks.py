@@ -1,8 +1,10 @@
 """The models and data on which optimizers are compared."""
 
+import collections
 import functools
 import gzip
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -13,17 +15,17 @@ import numpy as np
 import optax
 from jax import Array
 
-from benchmarks.steps import convnet, gpt
+from benchmarks.steps import convnet, gpt, llama
 from optax_mup._lab.data import text
 from optax_mup._lab.data.corpus import Corpus
 
-CONTEXT = 64
+CONTEXT, _SYMBOLS, _WORDS = 64, 64, 512
 # The inputs and their labels.
 Batch = tuple[np.ndarray, np.ndarray]
 
 
 class Task(NamedTuple):
-    data: Literal["shakespeare", "python", "library", "fashion"]
+    data: Literal["shakespeare", "python", "library", "words", "copy", "fashion"]
     width: int
     layers: int
     batch: int
@@ -61,16 +63,24 @@ def _library() -> np.ndarray:
     return np.random.default_rng(0).permutation(blocks).ravel()
 
 
+def _words() -> np.ndarray:
+    """The library's words, signs and runs of space. All but the commonest share one token."""
+    words = re.findall(rb"[A-Za-z]+|\s+|.", _library()[: 2**23].tobytes())
+    common = collections.Counter(words).most_common(_WORDS - 1)
+    numbers = {word: i + 1 for i, (word, _) in enumerate(common)}
+    return np.array([numbers.get(word, 0) for word in words])
+
+
 def _language(task: Task) -> Problem:
-    # On this data no sequence comes twice until all have come.
-    epochs = task.data == "library"
+    # On these data no sequence comes twice until all have come.
+    epochs = {"library": _library, "words": _words}.get(task.data)
     path = shakespeare() if task.data == "shakespeare" else None
-    found = _library() if epochs else text.load(path, CONTEXT).tokens[:]
+    found = epochs() if epochs else text.load(path, CONTEXT).tokens[:]
     alphabet, tokens = np.unique(found, return_inverse=True)
     corpus = Corpus(tokens, len(alphabet))
 
     def batch(seed: int, step: int) -> Batch:
-        starts = corpus.starts(seed, step, task.batch, CONTEXT, epochs)
+        starts = corpus.starts(seed, step, task.batch, CONTEXT, bool(epochs))
         return shifted(corpus.windows(corpus.parts[0], starts, CONTEXT))
 
     def shifted(windows: np.ndarray) -> Batch:
@@ -80,12 +90,26 @@ def _language(task: Task) -> Problem:
     first = len(tokens) - len(tokens) // 10
     starts = np.linspace(first, len(tokens) - CONTEXT - 1, 1728).astype(int)
     windows = tokens[starts[:, None] + np.arange(CONTEXT + 1)].astype(np.int32)
+    held_out, sizes = [shifted(part) for part in np.split(windows, 144)], (task.width, task.layers)
+    if task.data == "words":
+        return Problem(lambda key: llama.init(key, _WORDS, *sizes), llama.forward, batch, held_out)
     return Problem(
-        lambda key: gpt.init(key, len(alphabet), CONTEXT, task.width, task.layers),
-        gpt.forward,
-        batch,
-        [shifted(part) for part in np.split(windows, 144)],
+        lambda key: gpt.init(key, len(alphabet), CONTEXT, *sizes), gpt.forward, batch, held_out
     )
+
+
+def _copying(task: Task) -> Problem:
+    """Each sequence is random for its first half, and then repeats that."""
+
+    def batch(seed: int, step: int, size: int = task.batch) -> Batch:
+        half = np.random.default_rng([seed, step]).integers(_SYMBOLS, size=(size, CONTEXT // 2))
+        tokens = np.tile(half, 3).astype(np.int32)
+        return tokens[:, :CONTEXT], tokens[:, 1 : CONTEXT + 1]
+
+    def init(key: Array) -> Any:
+        return gpt.init(key, _SYMBOLS, CONTEXT, task.width, task.layers)
+
+    return Problem(init, gpt.forward, batch, [batch(2**31, i, 12) for i in range(144)])
 
 
 def fashion(split: str) -> Batch:
@@ -114,4 +138,4 @@ def _images(task: Task) -> Problem:
 
 @functools.cache
 def problem(task: Task) -> Problem:
-    return _images(task) if task.data == "fashion" else _language(task)
+    return {"fashion": _images, "copy": _copying}.get(task.data, _language)(task)

@@ -108,12 +108,12 @@ def _unpacked(state: LedgerState, index: packing.Index, model: Model) -> dict[st
 
 def ledger_clip(
     radius: Radius,
-    default: float,
+    default: Callable[[ParamSpec], float],
     longest_step: LongestStep,
     ns_dtype: jnp.dtype | None,
     shrink: FlatTransformation | None,
 ) -> FlatTransformation:
-    """`default` is the radius where `radius` is None.
+    """`default` gives the radius where `radius` is None.
 
     `shrink` is a last rule with no state, which only makes entries smaller, column by column. That
     leaves the ceilings true. It runs in here so that the hashes are those of its result.
@@ -121,7 +121,7 @@ def ledger_clip(
     _checks.radius(radius)
 
     def numbers(spec: ParamSpec, row: Fields, count: Array) -> dict[str, Any]:
-        return {"bound": radius_bound(at(radius, count), spec, row, False, default)}
+        return {"bound": radius_bound(at(radius, count), spec, row, False, default(spec))}
 
     def plain_clip(model: Model) -> Constraint:
         """Post clip for the leaves with no ceiling. For the others it only estimates the norm."""

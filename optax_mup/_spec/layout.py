@@ -53,7 +53,7 @@ class Layout:
     specs: dict[str, ParamSpec] | None
     # What each attention's logits are made from. None if no forward pass has shown that.
     attention: tuple[Heads, ...] | None
-    # How many positions an update learns from, if `prepare` has seen a real batch.
+    # How many positions an update learns from, by the batch that was traced.
     batch_tokens: int | None
 
     def __init__(

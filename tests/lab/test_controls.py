@@ -33,10 +33,13 @@ def test_a_run_with_every_control_learns_and_its_folder_opens_again():
     assert entry.main(["train", "--resume", "a", "--layer-multipliers", "1,1"]) == 1
 
 
-def test_the_trainers_recipe_is_the_librarys_with_its_defaults():
+@pytest.mark.slow_except("plateau")
+@pytest.mark.parametrize("given", [{}, {"cooldown": 0.2}], ids=["straight", "plateau"])
+def test_the_trainers_recipe_is_the_librarys_with_its_defaults(given):
     params = {"bias": np.zeros(3, "f"), "kernel": np.eye(3, dtype="f")}
     ends = []
-    for tx in (optimizer.build(Config(rule="recipe", steps=200), mup.Layout()), mup.recipe(200)):
+    config = Config(steps=200, batch_size=64, max_logit=0.0, **given)
+    for tx in (optimizer.build(config, mup.Layout()), mup.recipe(200, batch_tokens=4096, **given)):
         moved, state, step = params, tx.init(params), stepper(tx)
         for i in range(200):
             moved, state = step(moved, state, jax.tree.map(lambda x, i=i: x + np.sin(i), params))
@@ -91,6 +94,28 @@ def test_the_traced_layout_is_the_one_that_stored_runs_were_trained_with(keys):
         assert spec.stack_axes == tuple(range(len(spec.shape) - sum(map(len, sides)))), path
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"scan_layers": True, "layers": 1}, {"scan_layers": True, "compute_dtype": "bfloat16"}],
+    ids=str,
+)
+def test_the_trainers_attention_has_a_ceiling_and_the_librarys_default(keys):
+    config = Config(**keys)
+    attention = optimizer.read_layout(config, 256).attention
+    assert {(x.unproved, x.rotary) for x in attention} == {("", True)}
+    assert sum(x.layers for x in attention) == config.layers
+    assert (config.max_logit, Config(rule="sso").max_logit) == (80, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["recipe", "sso"])
+@pytest.mark.usefixtures("workspace", "no_run_plots")
+def test_max_logit_reaches_the_optimizer(rule):
+    command = f"train {TINY} --steps 10 --data text.txt --rule {rule} --max-logit 2 --out a"
+    assert entry.main(command.split()) == 0
+    assert metrics("a")[-1]["logit_ceiling"] == pytest.approx(2, 1e-3)
+
+
 def test_the_published_hyperball_promises_no_bound_on_the_other_roles():
     assert optimizer.promises_bound(Config(rule="hyperball"))
     assert not optimizer.promises_bound(Config(rule="hyperball", variant="published"))
@@ -117,6 +142,8 @@ def test_multipliers_reach_their_parameters(scan_layers):
         ("--initial-momentum 0.5 --warmup 0", "acts during the warmup"),
         ("--weight-decay 40", "erases the weights"),
         ("--rule pre_decay --final-radius 0.01", "erases the weights"),
+        ("--rule reparametrize --max-logit 50", "no effect on the rule reparametrize"),
+        ("--extends 700", "must rise"),
         ("--variant published", "no effect on the rule recipe"),
     ],
 )

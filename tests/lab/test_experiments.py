@@ -115,6 +115,24 @@ def test_an_experiment_goes_on_with_the_sampling_that_it_began_with(command, nam
     assert samplings("new") == ["epochs"] * 3
 
 
+@pytest.mark.slow
+def test_an_experiment_of_an_earlier_recipe_goes_on_with_that_recipes_defaults(command):
+    Path("c.toml").write_text(f"{TINY}width = 16\n".replace('rule = "optax_adamw"', ""))
+    command("compare c.toml --seeds 0 --max-logit 0 --weight-decay 0.05 --out old")
+    (file,) = Path("old").rglob("run.json")
+    run = json.loads(file.read_text())
+    del run["settings"]["max_logit"]
+    file.write_text(json.dumps(run))
+    assert command("compare c.toml --seeds 0 1 --out old").count("(done before)") == 1
+    new = json.loads(max(Path("old").rglob("run.json")).read_text())["settings"]
+    assert (new["rule"], new["seed"], new["max_logit"], new["weight_decay"]) == (
+        "recipe",
+        1,
+        0,
+        0.05,
+    )
+
+
 def test_variants_that_began_with_different_samplings_each_keep_their_own(command):
     top = f"{TINY}width = 16\nlearning_rates = [0.01]\n"
     Path("c.toml").write_text(f'{top}[variants.a]\n[variants.b]\nsampling = "random"')

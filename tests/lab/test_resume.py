@@ -57,6 +57,31 @@ def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(sso_run, mo
     assert "already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow_except("optax_adamw")
+@pytest.mark.parametrize("rule", ["optax_adamw", "recipe"])
+def test_a_finished_run_is_extended_and_its_config_repeats_it(rule, capsys):
+    assert main(f"{CHEAP} --rule {rule} --warmup 0.02 --cooldown 0.98 --out a") == 0
+    assert main("train --resume a --steps 20") == 0
+    assert "Resumed after step 10" in capsys.readouterr().out
+    interrupt("train --resume a --steps 40", 12)
+    assert main("train --resume a") == main("train --resume a --steps 40") == 0
+    assert folder.read_run(Path("a"))["settings"]["extends"] == [10, 20]
+    rates = {record["step"]: record["learning_rate"] for record in metrics("a")}
+    peak = 0.01 * (4**-0.4 if rule == "recipe" else 1)
+    assert rates[30] == pytest.approx(peak * 11 / (0.98 * 40))
+    assert main("train a/config.toml --out b") == 0
+    jax.tree.map(np.testing.assert_array_equal, saved("a"), saved("b"))
+    assert main("train --resume a --steps 30") == 1
+
+
+def test_a_run_with_no_last_checkpoint_is_not_extended(capsys):
+    assert main(f"{CHEAP} --checkpoint-every 0 --out a") == 0
+    before = Path("a/run.json").read_text()
+    assert main("train --resume a --steps 20") == 1
+    assert "no checkpoint of its last step" in capsys.readouterr().err
+    assert Path("a/run.json").read_text() == before
+
+
 def test_what_cannot_resume_is_refused_and_loses_nothing(capsys):
     interrupt(f"{SSO} --out a", 21)
     config, run = Path("a/config.toml").read_text(), Path("a/run.json").read_text()

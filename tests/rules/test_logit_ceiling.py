@@ -161,7 +161,7 @@ def test_the_default_follows_the_number_of_heads():
     params = attentions.drawn(q=(4 * WIDTH, 8 * SIZE), k=(4 * WIDTH, 8 * SIZE))
     layout, small = traced(params, logits), optax.tree.scale(1e-3, params)
     new = step_once(mup.logit_ceiling(layout=layout), small, params)[0]
-    np.testing.assert_allclose(ceiling(new, layout), [8 * 30] * 8, 1e-4)
+    np.testing.assert_allclose(ceiling(new, layout), [40 + 10 * 8] * 8, 1e-4)
 
 
 def with_query(make):

@@ -33,6 +33,19 @@ def test_it_gives_what_the_three_calls_do():
     chex.assert_trees_all_equal(*(x.update(params, x.init(params), params) for x in (tx, own)))
 
 
+@pytest.mark.parametrize(("shape", "tokens"), [((32, 8), 32), ((4, 1024, 8), 4096)])
+def test_the_layout_keeps_the_batchs_size_and_a_larger_one_may_be_given(shape, tokens):
+    x = ref.gaussian(*shape)
+    assert prepare(loss, PARAMS, x, x[..., :1])[2].batch_tokens == tokens
+    params, tx, layout = prepare(loss, PARAMS, x, x[..., :1], steps=999, batch_tokens=8192)
+    saved, by_hand = mup.Layout.from_json(layout.to_json()), 0.026 * 0.999**-0.4 * 8**0.3
+    own = (mup.recipe(999, layout=saved, learning_rate=rate) for rate in (None, by_hand))
+    steps = [x.update(params, x.init(params), params)[0] for x in (tx, *own)]
+    chex.assert_trees_all_close(*steps)
+    with pytest.raises(ValueError, match=rf"n \* {tokens}"):
+        prepare(loss, PARAMS, x, x[..., :1], batch_tokens=16)
+
+
 def test_the_weights_start_inside_a_small_bound():
     params, tx, layout = prepare(loss, PARAMS, X, Y, radius=0.5)
     assert mup.norm_report(params, tx.init(params), layout=layout).worst <= 0.26

@@ -45,7 +45,9 @@ def _norms(learner: Learner) -> Record:
         worst = np.argmax(row.norm / row.bound)
         norm, bound = (float(np.ravel(x / row.unit)[worst]) for x in (row.norm, row.bound))
         norms[path] = {"norm": norm, "bound": bound}
-    return {"worst_ratio": report.worst, "skipped_steps": report.skipped_steps, "norms": norms}
+    ceiling = float(np.max([x.max() for x in report.logits.values()]))
+    found = {"worst_ratio": report.worst, "logit_ceiling": ceiling}
+    return found | {"skipped_steps": report.skipped_steps, "norms": norms}
 
 
 def _restore(learner: Learner, log: Log, user: User) -> int:

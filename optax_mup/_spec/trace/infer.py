@@ -52,6 +52,7 @@ def infer_layout(
         `functools.partial`.
       params: a tree of arrays or of their shapes, or an NNX or Equinox module.
       args: the other arguments of `forward`, such as a batch. Only arrays among them are traced.
+        The recipe's default rate follows the size of this batch.
       rules: as for `Layout`. They override what is read.
       scales: whether the parameters' scales take on the model's muP factors: constants such as the
         embedding's multiplier, the attention scale, tied logits and depth. Pass False for
@@ -131,8 +132,7 @@ def read_layout(
     if scales or prepared:
         data.fit_targets()
     table |= data.readings
-    tokens = _batch_tokens(roles, tokens) if prepared else None
-    layout = from_table(rules, table, {}, "mup", find_heads(roles), tokens)
+    layout = from_table(rules, table, {}, "mup", find_heads(roles), _batch_tokens(roles, tokens))
     # A parameter that cannot be read is refused here, and not at the first step.
     specs_of(flat, layout)
     if notes := doubts(roles, factors, ruled):
