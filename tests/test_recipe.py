@@ -21,7 +21,7 @@ def test_the_recipe_is_the_chain_of_public_parts_that_its_ablation_changes():
     layout = mup.infer_layout(gpt.forward, params, np.zeros((1, 8), int))
     # The bound is far off, since near it the recipe cuts a little deeper than the public clip.
     rate = 4 * mup.transfer(None, steps=(6, 6))["learning_rate"]
-    made = runs.recipe(6, lambda: layout, learning_rate=rate, radius=20.0)
+    made = runs.recipe(6, lambda: layout, learning_rate=rate, radius=20.0, max_logit=None)
     rebuilt = ablation.rebuilt(6, lambda: layout, **ablation.RECIPE | {"rate": 4, "radius": 20.0})
     ends = []
     for tx in (made.tx, rebuilt.tx):
@@ -36,7 +36,7 @@ def test_the_recipe_is_the_chain_of_public_parts_that_its_ablation_changes():
 
 @pytest.mark.slow
 def test_the_bound_holds_at_every_step_of_a_run_at_far_too_high_a_rate(ns_dtype):
-    radii = {"embedding": 6, "scale": 12, "down/kernel": 8, "head/kernel": 32, "kernel": 4}
+    radii = {"embedding": 3, "scale": 12, "down/kernel": 8, "head/kernel": 32, "kernel": 4}
     tx, worst = mup.recipe(50, learning_rate=1.2, weight_decay=0.0, ns_dtype=ns_dtype), {}
     for _, _, params, _ in RealTask().run(tx, 50):
         for path, x in by_path(params).items():
@@ -111,6 +111,15 @@ def test_a_longer_recipe_takes_up_a_finished_state_where_its_own_schedule_is():
     )
     step = longer.update(grads, state, params)[0]["bias"][0]
     assert step == pytest.approx(0.026 * 5**0.4 * 100 / 196, 1e-3)
+
+
+@pytest.mark.parametrize(("rate", "step"), [(0.01, 0.03), (0.5, 0.1)])
+def test_a_gain_moves_by_three_times_the_rate_and_at_most_a_tenth(rate, step):
+    params = {"scale": jnp.ones(2), "bias": jnp.zeros(2)}
+    new, _ = step_once(
+        mup.recipe(10, learning_rate=lambda _: rate), params, optax.tree.ones_like(params)
+    )
+    assert (1 - new["scale"][0], -new["bias"][0]) == pytest.approx((step, rate), 1e-4)
 
 
 @pytest.mark.slow_except("8-2")
