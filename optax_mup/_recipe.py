@@ -187,7 +187,7 @@ def recipe(
     peak = own["learning_rate"] if learning_rate is None else learning_rate
     decay = own["weight_decay"] if weight_decay is None else weight_decay
     check_decay(peak, decay)
-    rate = peak if callable(peak) else rise_and_fall(steps, peak, cooldown)
+    rate: Any = peak if callable(peak) else rise_and_fall(steps, peak, cooldown)
 
     def longest(spec: ParamSpec, count: Array, norm: Array) -> Array:
         shrink = jnp.abs(at(decay, count)) * decay_factors(spec, of_norms=True)

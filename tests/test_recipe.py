@@ -20,16 +20,17 @@ def test_the_recipe_is_the_chain_of_public_parts_that_its_ablation_changes():
     params = gpt.init(jax.random.key(0), 11, 8, 32, 1)
     layout = mup.infer_layout(gpt.forward, params, np.zeros((1, 8), int))
     # The bound is far off, since near it the recipe cuts a little deeper than the public clip.
-    rate = 4 * mup.transfer(None, steps=(6, 6))["learning_rate"]
-    made = runs.recipe(6, lambda: layout, learning_rate=rate, radius=20.0, max_logit=None)
-    rebuilt = ablation.rebuilt(6, lambda: layout, **ablation.RECIPE | {"rate": 4, "radius": 20.0})
+    rate = 0.4 * mup.transfer(None, steps=(6, 6))["learning_rate"]
+    given = {"learning_rate": rate, "radius": 20.0, "weight_decay": 0.05, "max_logit": None}
+    made = runs.recipe(6, lambda: layout, **given)
+    rebuilt = ablation.rebuilt(6, lambda: layout, **ablation.RECIPE | {"rate": 0.4, "radius": 20.0})
     ends = []
     for tx in (made.tx, rebuilt.tx):
         moved, state, step = params, jax.jit(tx.init)(params), stepper(tx)
         for i in range(6):
             grads = jax.tree.map(lambda x, i=i: ref.gaussian(*x.shape, seed=i // 2), params)
             moved, state = step(moved, state, grads)
-        ends.append(by_path(moved))
+        ends.append(by_path(optax.tree.sub(moved, params)))
     for path, expected in ends[1].items():
         assert ref.distance(ends[0][path], ref.f64(expected)) < 2e-3, path
 

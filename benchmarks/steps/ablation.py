@@ -1,4 +1,7 @@
-"""The recipe rebuilt from public transformations, with one part changed at a time."""
+"""The recipe's step rebuilt from public transformations, with one part changed at a time.
+
+It has a fixed decay, the rate of a small batch, and no cap on the logits or on the gains' rate.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -69,7 +69,8 @@ def _ceilings(group: tuple[Heads, ...], arrays: Arrays) -> Array:
     first = group[0]
     dtype = working_dtype(jnp.result_type(jnp.float32, *arrays.values()))
     grams = (_gram([x.sides[i] for x in group], first.size, arrays, dtype) for i in (0, 1))
-    found = first.multiplier * logits.largest_product(*jnp.broadcast_arrays(*grams), first.rotary)
+    query, key = jnp.broadcast_arrays(*grams)
+    found = first.multiplier * logits.largest_product(query, key, first.rotary)
     return jnp.broadcast_to(found, (len(group), first.layers, len(first.sides[0].heads)))
 
 

@@ -33,7 +33,9 @@ def _number(key: str, data: dict[str, Any], name: str) -> float:
 
 def _window(key: str, data: Any, table: Table) -> Window:
     data = as_object(key, data, Window._fields)
-    path = require(f"{key}.path", data.get("path"), "in the table", lambda x: table.get(str(x)))
+    path = require(
+        f"{key}.path", data.get("path"), "in the table", lambda x: bool(table.get(str(x)))
+    )
     dims = as_list(f"{key}.dims", data.get("dims"), "lists of [axis, size, stride]", _is_runs)
     window = Window(
         path,

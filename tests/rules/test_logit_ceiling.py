@@ -1,6 +1,7 @@
 import functools
 import json
 import pickle
+from pathlib import Path
 
 import chex
 import flax.linen as nn
@@ -76,6 +77,13 @@ def test_the_layout_keeps_what_it_has_read(name):
     layout = layout_of(name)
     assert [heads.unproved for heads in layout.attention] == [""]
     assert mup.Layout.from_json(layout.to_json()) == pickle.loads(pickle.dumps(layout)) == layout
+
+
+def test_a_saved_layout_gives_the_same_ceilings():
+    saved = Path(__file__).parents[1] / "spec" / "layout-format-3-attention.json"
+    params, layout = CASES["scanned"][0], mup.Layout.from_json(saved.read_bytes())
+    np.testing.assert_allclose(ceiling(params, layout), ceiling(params, layout_of("scanned")), 1e-5)
+    assert layout.batch_tokens == POSITIONS
 
 
 def heads_of(params, name):
@@ -338,9 +346,9 @@ def test_sharded_weights_give_the_same_and_stay_sharded(kind, name):
         assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
 
 
-@pytest.mark.parametrize("normed", [False, True])
-def test_flaxs_own_attention_is_read(normed):
-    model = nn.Sequential([nn.LayerNorm(), nn.MultiHeadAttention(2, normalize_qk=normed)])
+@pytest.mark.parametrize(("norm", "normed"), [(nn.RMSNorm, False), (nn.LayerNorm, True)])
+def test_flaxs_own_attention_is_read(norm, normed):
+    model = nn.Sequential([norm(), nn.MultiHeadAttention(2, normalize_qk=normed)])
     params = model.init(jax.random.key(0), X[None])
     layout = mup.infer_layout(model.apply, params, X[None])
     zeros = optax.tree.zeros_like(params)

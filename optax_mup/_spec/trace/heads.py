@@ -45,7 +45,7 @@ class _Form(NamedTuple):
 
     rms: float
     # The number of entries that the norm sums over, and until a matrix comes, where they are.
-    count: int
+    entries: int
     normed: View | None
     parts: dict[str, _Part]
     # Where the entries are that a rotation has mixed.
@@ -184,7 +184,7 @@ def _summed(form: _Form, dims: list[int], strict: bool) -> _Form:
     if beside and (strict or not gain or not all(gain.view.axes([dim]) for dim in beside)):
         raise _Unproved("its norm is taken over several positions")
     groups = math.prod(x.size for x in _digits(form.normed, dims) if not x.axes)
-    return form._replace(count=form.count * groups)
+    return form._replace(entries=form.entries * groups)
 
 
 def _runs(digits: Digits, path: str) -> Runs:
@@ -240,7 +240,7 @@ def _side(
     if any((column != varying[0]).any() for column in varying):
         raise _Unproved("its parameters are not cut into the same heads")
     own_heads = varying[0] if varying else np.zeros(len(heads), int)
-    found = Side(form.count, form.rms, tuple(own_heads.tolist()), **windows)
+    found = Side(form.entries, form.rms, tuple(own_heads.tolist()), **windows)
     if varying and any(window.shape[1] == 1 for window in found.outer):
         raise _Unproved("a parameter that is added to it differs by position or by head")
     return found

@@ -72,6 +72,9 @@ def _mean_of(node: Node) -> Node | None:
 def _centred(node: Node) -> tuple[Node, bool]:
     """The activation, and whether this is it less its mean."""
     node = _bare(node)
+    # Flax's RMS norm is its layer norm with a mean of 0.
+    if node.op == "sub" and node.inputs[1].constant == 0:
+        return _centred(node.inputs[0])
     if node.op == "sub" and _mean_of(node.inputs[1]) is (x := _bare(node.inputs[0])):
         return _centred(x)[0], True
     return node, False
