@@ -4,7 +4,6 @@ docs/results.md has the runs behind every constant here.
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,6 +114,8 @@ def _check_cooldown(cooldown: Any, learning_rate: Any) -> None:
             "`cooldown` shapes the recipe's own schedule. Leave it out, or give `learning_rate` "
             "as a number."
         )
+    if isinstance(cooldown, bool):
+        raise TypeError("`cooldown` is a share of the steps, such as 0.2, or None.")
     if (share := _checks.known("cooldown", cooldown)) is not None and not 0 < share <= 1:
         raise ValueError(
             f"`cooldown` is a share of the steps, above 0 and at most 1. Got {share:g}."
@@ -224,11 +225,12 @@ def transfer(
     """Carries the settings of a tuned small run to a large one, as arguments for `recipe`.
 
     Each size is a pair: the small run's, then the large run's. The rate follows a power of each,
-    fitted on small language models. Width and depth change nothing, as long as each model has its
-    own layout from `infer_layout`. The other settings stay as they are.
+    fitted on small language models, but the batch moves it by a factor of 2 at most. Width and
+    depth change nothing, as long as each model has its own layout from `infer_layout`.
 
     Args:
-      learning_rate: the small run's best peak rate. None is the recipe's default for its steps.
+      learning_rate: the small run's best peak rate. None is the recipe's default for its steps,
+        at a batch of up to 1,024 tokens.
       steps: the numbers of updates.
       batch_size: in tokens or examples, counted alike for both.
       weight_decay: the small run's, if you chose it. It moves in proportion to the rate, as the
@@ -238,14 +240,15 @@ def transfer(
       >>> import optax_mup as mup
       >>> large = mup.transfer(0.04, steps=(500, 16_000), batch_size=(1024, 32_768))
       >>> print(large["steps"], f"{large['learning_rate']:.3f}")
-      16000 0.028
+      16000 0.020
       >>> tx = mup.recipe(**large)
     """
     given = {"steps": steps, "batch_size": batch_size}
     sizes = {name: _pair(name, pair) for name, pair in given.items()}
     rate = defaults(sizes["steps"][0])["learning_rate"] if learning_rate is None else learning_rate
     _checks.positive("learning_rate", rate)
-    factor = math.prod((large / small) ** _EXPONENTS[x] for x, (small, large) in sizes.items())
+    length, batch = ((large / small) ** _EXPONENTS[x] for x, (small, large) in sizes.items())
+    factor = length * min(max(batch, 1 / _MOST_FOR_BATCH), _MOST_FOR_BATCH)
     found = {"steps": sizes["steps"][1], "learning_rate": rate * factor}
     if weight_decay is not None:
         _checks.rate("weight_decay", _checks.known("weight_decay", weight_decay))

@@ -211,11 +211,12 @@ def test_check_chain_accepts_it():
 def test_transfer_composes_and_its_result_makes_a_recipe():
     carry = functools.partial(mup.transfer, steps=(1, 1))
     assert carry(0.1) == {"steps": 1, "learning_rate": 0.1}
-    halfway = carry(0.1, steps=(500, 2000), batch_size=(16, 64))["learning_rate"]
-    whole = carry(0.1, steps=(500, 8000), batch_size=(16, 256))
-    assert whole == pytest.approx(carry(halfway, steps=(2000, 8000), batch_size=(64, 256)))
+    halfway = carry(0.1, steps=(500, 2000), batch_size=(16, 32))["learning_rate"]
+    whole = carry(0.1, steps=(500, 8000), batch_size=(16, 128))
+    assert whole == pytest.approx(carry(halfway, steps=(2000, 8000), batch_size=(32, 128)))
     assert carry(0.1, steps=(1, 4))["learning_rate"] < 0.1
     assert carry(0.1, batch_size=(1, 4))["learning_rate"] > 0.1
+    assert carry(0.1, batch_size=(1, 1000))["learning_rate"] == pytest.approx(0.2)
     both = carry(0.1, steps=(1, 4), batch_size=(1, 2), weight_decay=0.2)
     assert both["weight_decay"] == pytest.approx(2 * both["learning_rate"])
     assert isinstance(mup.recipe(**whole), optax.GradientTransformation)

@@ -115,9 +115,9 @@ def _limit(max_logit: MaxLogit, group: list[Heads], after: Array, before: Arrays
 
 def under_ceiling(max_logit: MaxLogit, layout: Layout) -> FlatTransformation:
     """It has no state, and reads the specs as `stacking.py` leaves them."""
-    if isinstance(max_logit, str):
-        _checks.choice("max_logit", max_logit, ["auto"])
-    else:
+    if isinstance(max_logit, str | bool) and max_logit != "auto":
+        raise ValueError(f'`max_logit` must be a positive number or "auto", got {max_logit!r}.')
+    if not isinstance(max_logit, str):
         _checks.positive("max_logit", max_logit)
 
     def init(model: Model) -> optax.EmptyState:
@@ -185,6 +185,10 @@ def _require_held(layout: Layout, model: Model) -> None:
         raise ValueError(
             "`max_logit` needs to know which parameters make each query and key, and only the "
             "forward pass shows that. Pass a `layout` from `mup.prepare` or `mup.infer_layout`."
+        )
+    if not layout.attention:
+        warnings.warn(
+            "`max_logit` does nothing, since the layout shows no attention.", stacklevel=1
         )
     places, notes = _places(model), []
     for heads in (x for x in layout.attention if x.name not in model.tree.masked):

@@ -59,6 +59,14 @@ def test_the_rate_rises_and_falls_in_straight_lines_and_is_never_0(steps, warmup
     np.testing.assert_allclose(jax.jit(optimizer.schedule(config))(count), expected, atol=2e-8)
 
 
+@pytest.mark.parametrize("ends", [(10, 20), (600, 900, 4000)], ids=str)
+def test_an_extension_has_the_rates_of_a_run_that_was_planned_so_long(ends):
+    extended = optimizer.schedule(Config(extends=ends[:-1], steps=ends[-1]))
+    for start, end in zip((0, *ends), ends, strict=False):
+        planned, counts = optimizer.schedule(Config(steps=end)), np.arange(start, end)
+        np.testing.assert_allclose(jax.vmap(extended)(counts), planned(counts), 1e-4)
+
+
 # A parameter's role, and its in and out axes from the end, by the name of its module.
 MODULES = {
     "embed": ("embedding", [-2], [-1]),

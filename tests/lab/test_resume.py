@@ -58,7 +58,7 @@ def test_an_interrupted_run_moves_with_its_text_and_is_not_run_twice(sso_run, mo
     assert "already finished" in capsys.readouterr().out
 
 
-@pytest.mark.slow_except("optax_adamw")
+@pytest.mark.slow_except("recipe")
 @pytest.mark.parametrize("rule", ["optax_adamw", "recipe"])
 def test_a_finished_run_is_extended_and_its_config_repeats_it(rule, capsys):
     assert main(f"{CHEAP} --rule {rule} --warmup 0.02 --cooldown 0.98 --out a") == 0
@@ -68,8 +68,7 @@ def test_a_finished_run_is_extended_and_its_config_repeats_it(rule, capsys):
     assert main("train --resume a") == main("train --resume a --steps 40") == 0
     assert folder.read_run(Path("a"))["settings"]["extends"] == [10, 20]
     rates = {record["step"]: record["learning_rate"] for record in metrics("a")}
-    peak = 0.01 * (4**-0.4 if rule == "recipe" else 1)
-    assert rates[30] == pytest.approx(peak * 11 / (0.98 * 40))
+    assert rates[30] == pytest.approx(0.01 * 11 / (0.98 * 40))
     assert main("train a/config.toml --out b") == 0
     chex.assert_trees_all_close(saved("a")["params"], saved("b")["params"], atol=1e-4)
     assert main("train --resume a --steps 30") == 1

@@ -52,6 +52,12 @@ def in_part(x):
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
+def by_vmap(x):
+    """As Equinox's rotary encoding is used."""
+    cos, sin = (np.tile(f(ANGLES[:, 0]), 2) for f in (np.cos, np.sin))
+    return jax.vmap(lambda y: y * cos + jnp.concatenate([-y[:, 4:], y[:, :4]], 1) * sin, 1, 1)(x)
+
+
 def separate(rotate=lambda x: x, keys=HEADS, norm=rms):
     def logits(p, x):
         x = norm(x) * p["gain"]
@@ -158,6 +164,7 @@ CASES = {
     "rotary": separate(halves, keys=2),
     "rotary pairs": separate(pairs),
     "rotary complex": separate(as_complex),
+    "rotary by vmap": separate(by_vmap, keys=2),
     "rotary in part": separate(in_part),
     "rotary stretched": separate(lambda x: halves(x, 1.3)),
     "normed": normed(),

@@ -183,7 +183,15 @@ def over_positions(x):
     return x * jax.lax.rsqrt(jnp.mean(x * x, 0, keepdims=True))
 
 
+plain = with_query(lambda p, x: rms(x) @ p["q"])
 UNPROVED = {
+    "two products": lambda p, x: plain(p, x) + plain(p, 2 - x),
+    "two heads added": lambda p, x: (y := plain(p, x)) + y[::-1],
+    "norm for some": with_query(
+        lambda p, x: (
+            x / jnp.where(x[:, :1] > 0, jnp.linalg.norm(x, axis=1, keepdims=True), 1) @ p["q"]
+        )
+    ),
     "no norm": with_query(lambda p, x: x @ p["q"]),
     "batch norm": with_query(lambda p, x: over_positions(x) @ p["q"]),
     "another's norm": with_query(lambda p, x: x / jnp.linalg.norm(x - 1, axis=1)[:, None] @ p["q"]),
@@ -194,7 +202,7 @@ UNPROVED = {
     "summed": with_query(lambda p, x: (y := rms(x) @ p["q"]) + jnp.roll(y, 1, 0)),
     "shuffled": with_query(lambda p, x: (rms(x) @ p["q"])[:, np.arange(32) * 5 % 32]),
     "by position": with_query(lambda p, x: rms(x) @ p["q"] * jnp.arange(6.0)[:, None] ** 1.5),
-    "temperature": lambda p, x: with_query(lambda p, x: rms(x) @ p["q"])(p, x) * p["q"][0, 0],
+    "temperature": lambda p, x: plain(p, x) * p["q"][0, 0],
 }
 
 
@@ -210,13 +218,55 @@ def test_what_cannot_be_proved_is_said_and_left_alone(name):
         chex.assert_trees_all_equal(held(params, layout), params)
 
 
+def test_a_constant_on_another_use_of_the_logits_does_not_lower_it():
+    params, logits = CASES["separate"]
+
+    def forward(p, x):
+        own = logits(p, x)
+        return jax.nn.softmax(own) @ x + (1e-3 * own).sum() + jax.nn.softmax(0.1 * own) @ x
+
+    def penalised(p, x):
+        return jax.nn.softmax(own := logits(p, x)) @ x + (1e-3 * own).sum()
+
+    assert mup.resolve(params, layout=mup.infer_layout(penalised, params, X))["q"].scale == 2
+    expected = ceiling(params, layout_of("separate"))
+    np.testing.assert_allclose(ceiling(params, traced(params, logits, forward)), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["over channels", "positions after the norm", "zero sines"])
+def test_odd_attention_is_traced_and_has_no_ceiling(name):
+    def forward(p, x):
+        y = rms(x) + p["positions"] if name == "positions after the norm" else rms(x)
+        q, k = y @ p["q"], y @ p["k"]
+        q = q + (jnp.flip(q, 1) * np.zeros(q.shape, "f")).astype("f") if name == "zero sines" else q
+        return (
+            jax.nn.softmax(q.T @ k) @ x.T
+            if name == "over channels"
+            else jax.nn.softmax(q @ k.T) @ x
+        )
+
+    params = attentions.drawn(q=(WIDTH, WIDTH), k=(WIDTH, WIDTH), positions=(100, WIDTH))
+    rules = {"positions": mup.Rule("embedding", in_axes=0, out_axes=1, frozen=True)}
+    layout = mup.infer_layout(
+        forward, params, np.ones((100, WIDTH), "f"), rules=rules, scales=False
+    )
+    assert [bool(heads.unproved) for heads in layout.attention] == [True]
+
+
+def test_a_ceiling_for_a_model_with_no_attention_draws_a_warning():
+    params = {"w": np.eye(WIDTH, dtype="f")}
+    layout = mup.infer_layout(lambda p, x: x @ p["w"], params, X)
+    with pytest.warns(UserWarning, match="shows no attention"):
+        mup.logit_ceiling(CAP, layout=layout).init(params)
+
+
 def test_a_ceiling_needs_a_traced_layout_and_a_positive_number():
     params = {"query": {"kernel": jnp.eye(4)}}
     for tx in (mup.recipe(10, max_logit=50.0), mup.logit_ceiling(layout=None)):
         with pytest.raises(ValueError, match=r"layout.*infer_layout"):
             tx.init(params)
     assert "not from the forward pass" in repr(mup.norm_report(params))
-    for wrong in (0, -1.0, float("nan"), "off"):
+    for wrong in (0, -1.0, float("nan"), "off", True):
         with pytest.raises(ValueError, match="`max_logit` must be"):
             mup.recipe(10, max_logit=wrong)
 

@@ -44,8 +44,13 @@ def blank_model(config: Config, vocabulary: int, mesh: Mesh | None = None) -> tu
     return graph, jax.tree.map(lambda x: np.broadcast_to(np.ones((), x.dtype), x.shape), shapes)
 
 
+def _traced(config: Config) -> list[str]:
+    """The recipe must know its radius, since its default one differs by role."""
+    return [key for key in _TRACED if (config.rule, key) != ("recipe", "radius")]
+
+
 def _static(config: Config) -> Config:
-    return config.model_copy(update=dict.fromkeys(_TRACED + _UNREAD))
+    return config.model_copy(update=dict.fromkeys([*_traced(config), *_UNREAD]))
 
 
 def _draw_as_flax(config: Config, vocabulary: int, seed: int) -> Any:
@@ -140,7 +145,7 @@ class Learner:
         self.layout = optimizer.read_layout(config, vocabulary)
         self.tx = optimizer.build(config, self.layout)
         self._program = _Program(graph, self.layout, _static(config))
-        self._numbers = config.model_dump(include={*_TRACED})
+        self._numbers = config.model_dump(include={*_traced(config)})
         self._params_placed = placement.param_shardings(self._blank, mesh)
         self.params = _placed(self._blank, self._params_placed)
         self._state_placed = mup.state_shardings(self.tx, self.params)

@@ -14,6 +14,7 @@ import optax_mup as mup
 from optax_mup._lab.config import ROLES, Config
 from optax_mup._lab.train.model import Transformer
 from optax_mup._lab.train.paths import from_paths
+from optax_mup._recipe import defaults
 
 # The same as the library's Adam, so that the baselines average over as many steps as it does.
 _ADAM_B2 = 0.95
@@ -72,9 +73,11 @@ def _planned(config: Config, count: Any, each: Sequence[float]) -> Any:
 
 
 def _carried(config: Config, value: float, count: Any) -> Any:
-    """The recipe's rate and decay fall with the length of the run, also when that is extended."""
-    lengths = [(config.ends[0], end) for end in config.ends]
-    factors = [mup.transfer(1.0, steps=pair)["learning_rate"] for pair in lengths]
+    """The recipe's rate and decay fall with the run's length, as much as their defaults do."""
+    rates = [
+        defaults(end, config.batch_size * config.context)["learning_rate"] for end in config.ends
+    ]
+    factors = [rate / rates[0] for rate in rates]
     return value * _planned(config, count, factors) if config.rule == "recipe" else value
 
 

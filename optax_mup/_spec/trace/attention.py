@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from optax_mup._spec.trace import ops, views
-from optax_mup._spec.trace.graph import Node
+from optax_mup._spec.trace.graph import Node, ancestors
 from optax_mup._spec.trace.linear import follow, is_linear
 from optax_mup._spec.trace.uses import Uses
 
@@ -78,7 +78,9 @@ def find_attention(dot: Node, uses: Uses) -> Attention | None:
     exps = [user for node in way for user in node.users if user.op in ("exp", "exp2", "logistic")]
     for exp in exps:
         if value := _weighed(follow(exp, normalises), uses):
-            logits = max([dot, *filter(ops.constant_factor, way)], key=lambda x: x.order)
+            # Not a constant on another use of the logits, such as a penalty.
+            before = ancestors(exp.inputs, way.__contains__)
+            logits = max([dot, *filter(ops.constant_factor, before)], key=lambda x: x.order)
             side, multiplier = _key_side(dot, way, exp), way[logits]
             if dot.op in ops.DOTS:
                 size = math.prod(pair[0].shape[axis] for axis in ops.dot_axes(dot, 0)[0])

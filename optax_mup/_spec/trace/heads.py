@@ -22,6 +22,7 @@ from optax_mup._spec.trace.views import Digit, Digits, View
 
 # The moves after which a view still says where each entry is.
 _MOVES = ops.MOVES - {"rev", "collected", "pad", "tile", "all_gather"}
+_MOST_HEADS = 2**12
 
 
 class _Unproved(Exception):
@@ -169,8 +170,13 @@ class _Reader:
             form = self.form(rotation.source).times(rotation.stretch)
             if form.mixed:
                 raise _Unproved("it is rotated or masked twice")
+            shape = rotation.source.shape
+            order = [*rotation.kept, *(a for a in range(len(shape)) if a not in rotation.kept)]
+            form = form.mapped(lambda view: view.arranged(order, tuple(shape[a] for a in order)))
             form = form.mapped(lambda view: views.reshaped(view, node.shape))
-            return form._replace(mixed=_marked(node.shape, range(rotation.kept, len(node.shape))))
+            return form._replace(
+                mixed=_marked(node.shape, range(len(rotation.kept), len(node.shape)))
+            )
         raise _Unproved(f"it comes from `{node.op}`, and not from a norm and at most one matrix")
 
 
@@ -214,6 +220,8 @@ def _pairs(dot: Node, parts: list[tuple[int, _Part]]) -> np.ndarray:
     for dims, size in zip(along, dot.shape, strict=True) if parts else ():
         each = [_head_numbers(x.view, axes[i][1] + axes[i][2], dims[i], size) for i, x in parts]
         steps = np.unique(np.stack(each, 1), axis=0)
+        if len(pairs) * len(steps) > _MOST_HEADS:
+            raise _Unproved("its parameters differ from position to position")
         pairs = (pairs[:, None] + steps).reshape(-1, len(parts))
     return pairs
 
@@ -225,6 +233,8 @@ def _side(
     summed, batch, free = ops.dot_axes(dot, side)
     if form.mixed and form.mixed.axes(batch + free):
         raise _Unproved("its features are mixed between heads or positions")
+    if "matrix" in form.parts and form.parts["matrix"].view.is_repeated(summed):
+        raise _Unproved("its logits are sums over positions")
     form = _summed(form, summed, strict=False) if form.normed else form
     windows = {}
     for name, part in form.parts.items():
@@ -246,12 +256,23 @@ def _side(
     return found
 
 
-def _proved(graph: Graph, dot: Node, attention: Attention) -> Heads:
+def _multiplier(dot: Node, way: frozenset[Node], scores: set[Node]) -> float:
+    """The largest product of constants between `dot` and a softmax. `scores` are all logits."""
+    ends = [x for x in way if any(user.op in ops.SQUASHES for user in x.users)]
+    found = {dot: 1.0}
+    for node in sorted(ancestors(ends, way.__contains__) - {dot}, key=lambda x: x.order):
+        if node.op in ops.SUMS and sum(x in scores for x in node.inputs) > 1:
+            raise _Unproved("its logits are a sum of several products")
+        if not (factor := scaled(node)) and node.op in ops.DOTS | {"mul", "div"}:
+            raise _Unproved("its logits are multiplied by more than a constant")
+        found[node] = max(found.get(x, 0) for x in node.inputs) * abs(factor[1] if factor else 1)
+    return max(map(found.__getitem__, ends))
+
+
+def _proved(graph: Graph, dot: Node, attention: Attention, scores: set[Node]) -> Heads:
     if dot.op != "dot_general":
         raise _Unproved("its logits are no product of matrices")
-    products = (x for x in attention.way - {dot} if x.op in ops.DOTS | {"mul", "div"})
-    if not all(map(scaled, products)):
-        raise _Unproved("its logits are multiplied by more than a constant")
+    multiplier = _multiplier(dot, attention.way, scores)
     reader, forms = _Reader(graph, dot.loops), []
     order = (0, 1) if dot.inputs[0] is attention.query else (1, 0)
     for side, name in zip(order, ("query", "key"), strict=True):
@@ -265,7 +286,7 @@ def _proved(graph: Graph, dot: Node, attention: Attention) -> Heads:
     each = zip(order, forms, columns, strict=True)
     sides = tuple(_side(graph, dot, side, form, loops, own) for side, form, own in each)
     rotary = any(form.mixed for form in forms)
-    return Heads("", sides, "", attention.head_size, attention.multiplier, rotary)
+    return Heads("", sides, "", attention.head_size, multiplier, rotary)
 
 
 def _name(roles: Roles, query: Node) -> str:
@@ -281,7 +302,7 @@ def find_heads(roles: Roles) -> tuple[Heads, ...]:
     found = []
     for dot, attention in roles.structure.attentions.items():
         try:
-            heads = _proved(roles.graph, dot, attention)
+            heads = _proved(roles.graph, dot, attention, roles.structure.scores)
         except _Unproved as error:
             heads = Heads("", unproved=str(error))
         found.append(heads._replace(name=_name(roles, attention.query)))

@@ -106,7 +106,9 @@ def _statistic(node: Node) -> _Statistic | None:
         found = found if factor else found.raised(-1)
         return found._replace(factor=found.factor * abs(factor[1] if factor else others[0] or 0))
     guards = node.op in ("add", "max") and others[0] is not None and others[0] >= 0
-    return found if node.op == "select_n" or (guards and found.power > 0) else None
+    # `jnp.var` gives NaN where it has no entries.
+    chosen = node.op == "select_n" and all(x is not None and math.isnan(x) for x in others[1:])
+    return found if chosen or (guards and found.power > 0) else None
 
 
 def _factors(

@@ -13,14 +13,15 @@ from optax_mup._spec.trace.graph import Node
 from optax_mup._spec.trace.norms import scaled
 
 _PICKS = ops.COPIES | {"reshape", "squeeze", "slice", "split", "unstack", "rev", "real", "imag"}
-_PICKS |= {"broadcast_in_dim"}
+_PICKS |= {"broadcast_in_dim", "transpose"}
 _JOINS = {"concatenate", "stack", "complex"}
 
 
 class Rotation(NamedTuple):
-    # What is rotated. It has as many entries as the result, and the same first `kept` axes.
+    # What is rotated. It has as many entries as the result.
     source: Node
-    kept: int
+    # The axes of the source that the result begins with. Only the others are mixed.
+    kept: tuple[int, ...]
     # The most that it lengthens a vector, as a table for long contexts may.
     stretch: float
 
@@ -62,7 +63,25 @@ def _stretch(node: Node, source: Node, in_sum: bool = False) -> float | None:
         return inner and largest and inner * largest
     # The two terms of a sum hold the cosines and the sines, so their squares add up to the larger.
     each = [_stretch(x, source, in_sum or node.op in ops.SUMS) for x in learned]
-    return None if None in each else max(filter(None, each))
+    return None if None in each else max(filter(None, each), default=0.0)
+
+
+def _kept(node: Node, source: Node) -> tuple[int, ...]:
+    if node is source:
+        return tuple(range(len(node.shape)))
+    each = []
+    for x in (x for x in node.inputs if x.learned):
+        kept = _kept(x, source)
+        # `vmap` moves the axis of the heads to the front, and back.
+        order = node.params["permutation"] if node.op == "transpose" else range(len(x.shape))
+        turned = node.params["dimensions"] if node.op == "rev" else ()
+        each.append([])
+        for axis, size in zip(order, node.shape, strict=False):
+            if axis >= len(kept) or x.shape[axis] != size or axis in turned:
+                break
+            each[-1].append(kept[axis])
+    agreed = itertools.takewhile(lambda axes: len(set(axes)) == 1, zip(*each, strict=False))
+    return tuple(axes[0] for axes in agreed)
 
 
 def _mixes(node: Node, learned: list[Node]) -> bool:
@@ -79,20 +98,17 @@ def _mixes(node: Node, learned: list[Node]) -> bool:
 
 def find_rotation(node: Node) -> Rotation | None:
     """The rotation that ends in this node, if there is one."""
-    waiting, seen, kept = [(-node.order, node)], {node}, len(node.shape)
+    waiting, seen = [(-node.order, node)], {node}
     while waiting:
         _, own = heapq.heappop(waiting)
         # All ways back have met here.
         if not waiting and own is not node and own.size == node.size:
             stretch = _stretch(node, own)
-            return Rotation(own, kept, stretch) if stretch else None
+            return Rotation(own, _kept(node, own), stretch) if stretch else None
         learned = [x for x in own.inputs if x.learned]
         if not (learned and _mixes(own, learned)):
             return None
         for x in learned:
-            pairs = zip(x.shape, own.shape, strict=False)
-            same = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            kept = min(kept, same, *(own.params["dimensions"] if own.op == "rev" else ()))
             if x not in seen:
                 seen.add(x)
                 heapq.heappush(waiting, (-x.order, x))
