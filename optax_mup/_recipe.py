@@ -52,7 +52,8 @@ _OVERTIME = 0.1
 # The default bounds, in the recipe's units. Adam drives the rows of rare tokens far out, which
 # gains nothing and spoils a table that is quantised.
 _RADIUS, _EMBEDDING_RADIUS = 4.0, 2.0
-# A gain starts at 1, and steps 3 times as far as the rate. Past this rate that would only be noise.
+# A gain starts at 1, and steps 3 times as far as the rate. Past this rate, or the default one if
+# that is higher, its steps are mostly noise.
 _MOST_FOR_GAINS = 1 / 30
 _ADAM_B1, _ADAM_B2 = 0.7, 0.95
 
@@ -68,11 +69,13 @@ def _default_radius(spec: ParamSpec) -> float:
     return _EMBEDDING_RADIUS if spec.role == "embedding" else _RADIUS
 
 
-def _after_capping_gains(rate: optax.Schedule, rule: FlatTransformation) -> FlatTransformation:
+def _after_capping_gains(
+    rate: optax.Schedule, most: float, rule: FlatTransformation
+) -> FlatTransformation:
     """`rule` lends its step count, so that the state needs no other."""
 
     def update(updates: Arrays, state: Any, model: Model) -> tuple[Arrays, Any]:
-        share = _MOST_FOR_GAINS / jnp.maximum(jnp.abs(rate(state.count)), _MOST_FOR_GAINS)
+        share = most / jnp.maximum(jnp.abs(rate(state.count)), most)
         gains = (spec.path for spec in model.specs if spec.role == "gain" and spec.trained)
         return rule.update(updates | {path: share * updates[path] for path in gains}, state, model)
 
@@ -152,7 +155,8 @@ def recipe(
     Some steps, and their bounds, are larger than the layout's unit: 1.5 times for embeddings, 3 for
     gains, and up to 2 each for a matrix with more inputs than outputs and for the end of a residual
     branch in a deep model. `describe` shows these units in its column "recipe". A gain's rate stops
-    at 1/30. The other arguments are those of `muon`, but `ns_steps` is 3.
+    at 1/30, or at the default rate if that is higher. The other arguments are those of `muon`, but
+    `ns_steps` is 3.
 
     Args:
       steps: the number of updates in the whole run.
@@ -182,9 +186,8 @@ def recipe(
     """
     steps, layout = _checks.count("steps", steps), as_layout(layout)
     _check_cooldown(cooldown, learning_rate)
-    own = defaults(
-        steps, _checks.count("batch_tokens", batch_tokens, layout.batch_tokens or 1), cooldown
-    )
+    tokens = _checks.count("batch_tokens", batch_tokens, layout.batch_tokens or 1)
+    own = defaults(steps, tokens, cooldown)
     peak = own["learning_rate"] if learning_rate is None else learning_rate
     decay = own["weight_decay"] if weight_decay is None else weight_decay
     check_decay(peak, decay)
@@ -195,13 +198,14 @@ def recipe(
         return jnp.abs(at(rate, count)) * (longest_step(spec) + shrink * norm)
 
     ceiling = None if max_logit is None else under_ceiling(max_logit, layout)
+    most_for_gains = max(_MOST_FOR_GAINS, defaults(steps, tokens)["learning_rate"])
     add_decay, go_down = descend(rate, decay, None, decayed, alone=False)
     rules = chain(
         averages(momentum, True, _ADAM_B1, _ADAM_B2, mu_dtype, not_hidden),
         whiten(ns_steps, ns_dtype),
         # `whiten` has sized the matrices' steps. This sizes those of Adam.
         scale_to_units(None, None, none, adam=not_hidden),
-        _after_capping_gains(rate, add_decay),
+        _after_capping_gains(rate, most_for_gains, add_decay),
         go_down,
         ledger_clip(radius, _default_radius, longest, _checks.ns_dtype(ns_dtype), ceiling),
     )

@@ -114,11 +114,13 @@ def test_a_longer_recipe_takes_up_a_finished_state_where_its_own_schedule_is():
     assert step == pytest.approx(0.026 * 5**0.4 * 100 / 196, 1e-3)
 
 
-@pytest.mark.parametrize(("rate", "step"), [(0.01, 0.03), (0.5, 0.1)])
-def test_a_gain_moves_by_three_times_the_rate_and_at_most_a_tenth(rate, step):
+@pytest.mark.parametrize(
+    ("steps", "rate", "step"), [(999, 0.01, 0.03), (999, 0.5, 0.1), (10, 0.5, 0.24)]
+)
+def test_a_gain_moves_by_three_times_the_rate_up_to_a_cap(steps, rate, step):
     params = {"scale": jnp.ones(2), "bias": jnp.zeros(2)}
     new, _ = step_once(
-        mup.recipe(10, learning_rate=lambda _: rate), params, optax.tree.ones_like(params)
+        mup.recipe(steps, learning_rate=lambda _: rate), params, optax.tree.ones_like(params)
     )
     assert (1 - new["scale"][0], -new["bias"][0]) == pytest.approx((step, rate), 1e-4)
 

@@ -163,12 +163,13 @@ def _rule(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
     shrink: dict[str, Any] = {"method": config.method, "k": k}
     match config.rule:
         case "recipe":
+            shared["batch_tokens"] = config.batch_size * config.context
             shared["max_logit"] = config.max_logit or None
             if config.extends and config.weight_decay:
                 shared["weight_decay"] = functools.partial(_carried, config, config.weight_decay)
             # The recipe's own 4 is tighter on the embedding.
             radius = None if radius == Config().radius else radius
-            return mup.recipe(config.steps, learning_rate=rate, radius=radius, **shared)
+            return mup.recipe(config.ends[0], learning_rate=rate, radius=radius, **shared)
         case "sso":
             return mup.sso(rate, radius=radius, solver=config.solver, **common)
         case "muon_sphere":
