@@ -3,7 +3,6 @@
   race [nanogpt python ...]       steps to the loss of a tuned Muon, and runs/steps.png
   ablation                        the recipe with one part changed at a time
   scaling                         the best rate against steps, batch size and depth
-  predict                         `mup.transfer` at a size that it was not fitted on
   bounds                          wrong rates, bad batches and 8 bits, and runs/rates.png
   ceiling                         the loss with and without a ceiling on the logits
   schedules                       an extended run, and a plateau
@@ -30,7 +29,6 @@ from benchmarks.steps import (
 COMMANDS = {
     "ablation": ablation.main,
     "scaling": scaling.main,
-    "predict": scaling.predict,
     "bounds": bounds.main,
     "ceiling": ceiling.main,
     "schedules": schedules.main,

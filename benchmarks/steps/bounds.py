@@ -87,7 +87,8 @@ STARTS: dict[tuple[str, Callable[..., Setup]], dict[str, float]] = {
 @functools.cache
 def tuned(name: str, method: Method) -> dict[str, float]:
     start = STARTS[name, method]
-    best, runs = search.tune(lambda **x: outcome(name, method, **x).loss, start, list(start))
+    order = [*start, "rate", "decay"] if name == "short" else list(start)
+    best, runs = search.tune(lambda **x: outcome(name, method, **x).loss, start, order)
     print(f"{name}, {method.__name__}, after {runs} runs: {best}")
     return best
 

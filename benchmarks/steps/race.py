@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.steps import search
 from benchmarks.steps.baselines import nanogpt_adamw, optax_muon
-from benchmarks.steps.runs import RESULTS, final_loss, recipe
+from benchmarks.steps.runs import RESULTS, Setup, final_loss, recipe
 from benchmarks.steps.tasks import Task
 
 SEEDS = (0, 1, 2)
@@ -47,6 +47,10 @@ RACES = {
 
 def tuned(race: Race) -> tuple[dict[str, float], int]:
     return search.tune(functools.partial(final_loss, race.task, optax_muon), race.start, race.order)
+
+
+def faster_head(steps: int, layout_with: Any) -> Setup:
+    return recipe(steps, functools.partial(layout_with, {"role:head": {"lr_multiplier": 4}}))
 
 
 def _by_seed(task: Task, method: Any, **settings: float) -> np.ndarray:
@@ -104,6 +108,8 @@ def main(names: list[str]) -> None:
         axes.set(title=name, xlabel="steps of the whole run")
         print("The recipe, untuned:")
         _report(race, theirs, _bracket(race, theirs.mean()), axes)
+        if name == "llama":
+            print(f"With 4 times the head's rate: {_shown(_by_seed(task, faster_head))}")
     figure.axes[0].set_ylabel("held-out loss")
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     named = [line for label, line in lines.items() if not str(label).startswith("_")]

@@ -1,15 +1,12 @@
-"""How the recipe's best rate moves with a run's sizes, and whether `mup.transfer` predicts it."""
+"""How the recipe's best rate moves with a run's sizes."""
 
 import numpy as np
 
-import optax_mup as mup
 from benchmarks.steps.runs import final_loss, recipe
 from benchmarks.steps.tasks import Task
 
 BASE = Task("shakespeare", 64, 2, 12, 500)
-OTHER_SIZES = {"steps": (2000,), "batch": (48,), "layers": (8,)}
-# It differs from every fitted run in all four sizes.
-LARGE = Task("shakespeare", 96, 3, 32, 1200)
+OTHER_SIZES = {"steps": (250, 2000), "batch": (6, 48), "layers": (1, 8)}
 
 
 def best_rate(task: Task, rate: float = 0.04) -> tuple[float, float]:
@@ -35,15 +32,3 @@ def main() -> None:
         sizes = [getattr(BASE, name), *others]
         slope = np.polyfit(np.log(sizes), np.log([base, *rates]), 1)[0]
         print(f"The best rate goes as {name}^{slope:.2f}\n", flush=True)
-
-
-def predict() -> None:
-    base, _ = best_rate(BASE)
-    rate = mup.transfer(
-        base,
-        steps=(BASE.steps, LARGE.steps),
-        batch_size=(BASE.batch, LARGE.batch),
-    )["learning_rate"]
-    rate = float(f"{rate:.2g}")
-    cost = final_loss(LARGE, recipe, learning_rate=rate) - best_rate(LARGE, rate)[1]
-    print(f"The predicted rate, {rate}, costs {cost:.4f} in loss against the best.")
