@@ -96,7 +96,7 @@ class Config(pydantic.BaseModel):
     steps: int = Field(default=600, ge=1, le=10**9, description="training steps")
     extends: _Steps | None = Field(
         default=None,
-        description="steps at which the run had ended; `--resume` with more `--steps` sets it",
+        description="steps at which the run had ended before; it is set when a run is extended",
     )
     seed: int = Field(
         default=0, ge=0, lt=2**31, description="seeds the weights and the order of batches"

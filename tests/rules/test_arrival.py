@@ -19,7 +19,9 @@ BOUND = 2 * ref.unit(np.zeros(SHAPE))
 BOUNDED = {
     "clip": functools.partial(mup.muon, RATE, constraint="post_clip"),
     "sso": functools.partial(mup.sso, RATE),
-    "recipe": functools.partial(mup.recipe, 9, learning_rate=lambda _: RATE, radius=2.0),
+    "recipe": functools.partial(
+        mup.recipe, 9, learning_rate=lambda _: RATE, radius=2.0, weight_decay=0.05
+    ),
 }
 
 
@@ -132,7 +134,7 @@ def test_weights_that_lag_show_even_once_the_top_vectors_have_settled():
 @pytest.mark.slow_except("12.5")
 @pytest.mark.parametrize("factor", [12.5, np.nan])
 def test_a_step_that_is_skipped_still_shows_the_weights(factor):
-    tx, w = mup.recipe(9), jnp.eye(8)
+    tx, w = mup.recipe(9, weight_decay=0.05), jnp.eye(8)
     _, state = stepper(tx)(4 * factor * w, tx.init(w), jnp.nan * w)
     np.testing.assert_allclose(mup.scalar_diagnostics(state)["worst_ratio"], factor, rtol=1e-3)
     _, state = stepper(tx)(w, state, jnp.nan * w)
