@@ -285,7 +285,7 @@ def test_the_arguments_of_the_large_run(runs):
     result = saving(weight_decay=0.1)
     same = {"steps": 20, "learning_rate": 0.05, "weight_decay": 0.1}
     assert result.transfer() == pytest.approx(same)
-    longer = mup.transfer(0.05, steps=(20, 640), batch_size=(16, 64))
+    longer = mup.transfer(0.05, steps=(20, 640), batch_size=(16, 64), weight_decay=0.1)
     assert result.transfer(steps=640, batch_size=(16, 64)) == pytest.approx(same | longer)
     with pytest.warns(UserWarning, match="highest tried"):
         assert saving(learning_rates=(0.01, 0.02), path=None).transfer()["learning_rate"] == 0.02
