@@ -245,6 +245,10 @@ class Config(pydantic.BaseModel):
         return (*(self.extends or ()), self.steps)
 
     @property
+    def batch_tokens(self) -> int:
+        return self.batch_size * self.context
+
+    @property
     def part_size(self) -> int:
         """The sequences that are computed at once."""
         return self.batch_size // self.accumulation_steps
@@ -286,7 +290,7 @@ class Config(pydantic.BaseModel):
     def _with_the_recipes_defaults(self) -> Self:
         if self.rule == "recipe":
             cooldown = self.cooldown if "cooldown" in self.model_fields_set else None
-            sized = defaults(self.ends[0], self.batch_size * self.context, cooldown)
+            sized = defaults(self.ends[0], self.batch_tokens, cooldown)
             sized["max_logit"] = default_ceiling(self.heads)
             own = _RECIPE | {key: float(f"{x:g}") for key, x in sized.items()}
             if "warmup" in self.model_fields_set:

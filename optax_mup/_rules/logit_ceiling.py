@@ -34,7 +34,7 @@ _Places = dict[str, tuple[ParamSpec, int | None]]
 
 # The default ceiling is the first, plus the second for each head. docs/results.md has the runs.
 _BASE, _PER_HEAD = 40.0, 10.0
-# No step leaves a head this far above its ceiling, so such weights must have come from elsewhere.
+# No step starts from a head this far above its ceiling, unless the weights came from elsewhere.
 _FAR = 1.1
 
 
@@ -191,10 +191,11 @@ def _require_held(layout: Layout, model: Model) -> None:
             "`max_logit` does nothing, since the layout shows no attention.", stacklevel=1
         )
     places, notes = _places(model), []
+    visible = set(_visible(layout, places))
     for heads in (x for x in layout.attention if x.name not in model.tree.masked):
         if heads.unproved:
             notes.append(f"{heads.name!r} ({heads.unproved})")
-        elif heads not in _visible(layout, places):
+        elif heads not in visible:
             notes.append(f"{heads.name!r} (another optimizer has some of its parameters)")
         elif not any(_can_shrink(side, places) for side in heads.sides):
             notes.append(f"{heads.name!r} (none of its parameters may be shrunk)")

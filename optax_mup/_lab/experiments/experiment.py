@@ -47,9 +47,10 @@ def as_begun(variants: Sequence[Variant[Any]], out: Path) -> list[Variant[Any]]:
         return _first_run(out / variant.slug if variant.grid.has_variants else out)
 
     def with_its_recipe(variant: Variant[Any]) -> Variant[Any]:
-        own, config = runs.recipes_defaults(first_run(variant)), variant.config
+        config = variant.config
         if config.rule != "recipe" or "max_logit" in config.model_fields_set:
             return variant
+        own = runs.recipes_defaults(first_run(variant))
         kept = {key: x for key, x in own.items() if key not in config.model_fields_set}
         return variant._replace(config=variant.at(**kept))
 

@@ -51,7 +51,7 @@ def dry_run(config: Config, devices: int | None) -> None:
     mesh = make_mesh(config, _stand_ins(devices) if devices else None)
     console.quiet = not cluster.leads()
     vocabulary = config.vocabulary or (load_corpus(config).vocabulary if config.tokens else BYTES)
-    count, tokens = sizes.parameters(config, vocabulary), config.batch_size * config.context
+    count, tokens = sizes.parameters(config, vocabulary), config.batch_tokens
     console.print(describe(mesh))
     if alone or (not devices and mesh.size == 1 and -1 in config.mesh_sizes().values()):
         console.print("These are this machine's devices. `--devices N` plans for another number.")

@@ -116,7 +116,7 @@ def _steps(
         record: Record = {"step": step, "loss": loss}
         record["learning_rate"] = float(rate(max(step - 1 - skipped, 0)))
         record["step_seconds"] = seconds
-        record["tokens_per_second"] = config.batch_size * config.context / seconds
+        record["tokens_per_second"] = config.batch_tokens / seconds
         if step in validated:
             record |= learner.evaluate(held_out)
         record |= measured | {"seconds": time.monotonic() - start}

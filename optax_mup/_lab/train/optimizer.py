@@ -74,11 +74,11 @@ def _planned(config: Config, count: Any, each: Sequence[float]) -> Any:
 
 def _carried(config: Config, value: float, count: Any) -> Any:
     """The recipe's rate and decay fall with the run's length, as much as their defaults do."""
-    rates = [
-        defaults(end, config.batch_size * config.context)["learning_rate"] for end in config.ends
-    ]
+    if config.rule != "recipe":
+        return value
+    rates = [defaults(end, config.batch_tokens)["learning_rate"] for end in config.ends]
     factors = [rate / rates[0] for rate in rates]
-    return value * _planned(config, count, factors) if config.rule == "recipe" else value
+    return value * _planned(config, count, factors)
 
 
 def _radius(config: Config) -> Any:
@@ -163,7 +163,7 @@ def _rule(config: Config, layout: mup.Layout) -> optax.GradientTransformation:
     shrink: dict[str, Any] = {"method": config.method, "k": k}
     match config.rule:
         case "recipe":
-            shared["batch_tokens"] = config.batch_size * config.context
+            shared["batch_tokens"] = config.batch_tokens
             shared["max_logit"] = config.max_logit or None
             if config.extends and config.weight_decay:
                 shared["weight_decay"] = functools.partial(_carried, config, config.weight_decay)

@@ -34,7 +34,7 @@ def flops(config: Config, vocabulary: int) -> int:
     """The FLOPs of the model's products in a step, both passes, with attention unmasked."""
     attention = 2 * config.layers * config.context * config.width
     of_token = _hidden(config) + config.width * vocabulary + attention
-    return 6 * of_token * config.batch_size * config.context
+    return 6 * of_token * config.batch_tokens
 
 
 def gigabytes(size: float) -> str:

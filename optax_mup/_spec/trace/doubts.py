@@ -14,7 +14,7 @@ def doubts(roles: Roles, factors: Factors | None, rules: Mapping[str, Rule]) -> 
         return [repr(path) for path in paths if not rules.get(path, NO_RULE).settles]
 
     unused, opaque = unsettled(roles.unused), unsettled(roles.opaque)
-    kernels = {x.op for x in roles.structure.nodes if ops.is_kernel(x) and len(ops.learned(x)) > 2}
+    kernels = {x.op for x in roles.structure.nodes if ops.may_hide_attention(x)}
     missed = list(dict.fromkeys(factors.missed if factors else ()))
     plain = "Trace the model with plain JAX in its place: the layout fits both."
     other, unknown = (

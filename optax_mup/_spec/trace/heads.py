@@ -22,6 +22,7 @@ from optax_mup._spec.trace.views import Digit, Digits, View
 
 # The moves after which a view still says where each entry is.
 _MOVES = ops.MOVES - {"rev", "collected", "pad", "tile", "all_gather"}
+# More pairs of heads than this come from a parameter that differs by position.
 _MOST_HEADS = 2**12
 
 
@@ -307,7 +308,7 @@ def find_heads(roles: Roles) -> tuple[Heads, ...]:
             heads = Heads("", unproved=str(error))
         found.append(heads._replace(name=_name(roles, attention.query)))
     for node in roles.structure.nodes:
-        if ops.is_kernel(node) and node.result == 0 and len(inputs := ops.learned(node)) > 2:
+        if ops.may_hide_attention(node) and node.result == 0:
             why = f"the kernel `{node.op}` cannot be read. Trace the model with plain attention"
-            found.append(Heads(_name(roles, inputs[0]), unproved=why))
+            found.append(Heads(_name(roles, ops.learned(node)[0]), unproved=why))
     return tuple(dict.fromkeys(found))

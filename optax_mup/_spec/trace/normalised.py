@@ -10,7 +10,6 @@ from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.graph import Node
 from optax_mup._spec.trace.uses import Use, Uses
 
-_POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 _KEEPS = ops.MOVES | ops.SUMS | {"stop_gradient", "neg", "abs", "max", "select_n"}
 
 
@@ -51,7 +50,7 @@ class _Sizes(dict[Node, _Size | None]):
             return _Size(math.nan, size.power) if size and spectral else None
         # In a sum or a choice, a constant is only a guard against dividing by zero.
         given = [x for x in node.inputs if x.floating and x.constant is None]
-        known = ops.DOTS | {"mul", "div", "reduce_sum", "pow", "integer_pow", *_POWERS}
+        known = ops.DOTS | {"mul", "div", "reduce_sum", "pow", "integer_pow", *ops.POWERS}
         if node.op not in _KEEPS | known:
             return None
         own = [self[x] for x in (given if node.op in _KEEPS else node.inputs)]
@@ -69,7 +68,7 @@ class _Sizes(dict[Node, _Size | None]):
                 terms = math.prod(node.inputs[0].shape[a] for a in ops.dot_axes(node, 0)[0])
                 return _times(size, _Size(terms if squares else math.nan, 0))
             return size
-        exponent = _POWERS.get(node.op) or node.params.get("y") or node.inputs[-1].constant
+        exponent = ops.POWERS.get(node.op) or node.params.get("y") or node.inputs[-1].constant
         return _times(_Size(1, 0), sizes[0], exponent) if exponent else None
 
 

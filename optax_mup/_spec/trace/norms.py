@@ -9,7 +9,6 @@ from optax_mup._spec.trace import ops
 from optax_mup._spec.trace.graph import Node
 
 _SPREADS = ops.COPIES | {"reshape", "squeeze", "broadcast_in_dim"}
-_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
 # No norm is written with products or sums that are nested deeper.
 _DEEPEST = 5
 
@@ -57,7 +56,7 @@ def _power(node: Node) -> float | None:
         return 2 if _bare(node.inputs[0]) is _bare(node.inputs[1]) else None
     if node.op == "pow":
         return node.inputs[1].constant
-    return node.params["y"] if node.op == "integer_pow" else _POWERS.get(node.op)
+    return node.params["y"] if node.op == "integer_pow" else ops.POWERS.get(node.op)
 
 
 def _mean_of(node: Node) -> Node | None:

@@ -23,6 +23,7 @@ NONLINEAR = SQUASHES | {
     *("tanh", "erf", "erfc", "expm1", "log", "log1p", "sin", "cos", "tan", "atan", "sinh", "cosh"),
     *("sqrt", "rsqrt", "cbrt", "pow", "integer_pow", "square", "abs", "sign", "lgamma"),
 }
+POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 CLIPS = {"max", "min", "clamp", "round", "floor"}
 COMPLEX = {"complex", "real", "imag", "conj"}
 ENTRYWISE = COPIES | SUMS | NONLINEAR | CLIPS | COMPLEX | {"mul", "div", "neg", "select_n"}
@@ -34,6 +35,11 @@ def is_kernel(node: Node) -> bool:
     """Whether it is a program of its own, of which the jaxpr shows only inputs and outputs."""
     marks = ("pallas", "ffi_call", "callback", "custom_partitioning", "attention", "custom_call")
     return any(mark in node.op for mark in marks)
+
+
+def may_hide_attention(node: Node) -> bool:
+    """Whether it is a kernel with enough learned inputs for a query, a key and a value."""
+    return is_kernel(node) and len(learned(node)) > 2
 
 
 def dot_axes(node: Node, side: int) -> tuple[list[int], list[int], list[int]]:
