@@ -52,6 +52,9 @@ _OVERTIME = 0.1
 # The default bounds, in the recipe's units. Adam drives the rows of rare tokens far out, which
 # gains nothing and spoils a table that is quantised.
 _RADIUS, _EMBEDDING_RADIUS = 4.0, 2.0
+# The first weights leave room to grow. A random head is noise that Adam is slow to unlearn, so it
+# starts nearly at 0. At 0 itself, no other layer would have a gradient.
+_FIRST_RADIUS, _FIRST_HEAD_SHARE = 1.0, 0.1
 # A gain starts at 1, and steps 3 times as far as the rate. Past this rate, or the default one if
 # that is higher, its steps are mostly noise.
 _MOST_FOR_GAINS = 1 / 30
@@ -95,6 +98,13 @@ def defaults(steps: int, batch_tokens: int | None = None, cooldown: Any = None) 
     mean = 1 if cooldown is None else 2 - _WARMUP - cooldown
     peak = rate * mean**_PLATEAU_EXPONENT
     return {"learning_rate": peak, "weight_decay": _DECAY_OVER_RATE * rate}
+
+
+def first_radii(bound: Any = None) -> dict[str, Any]:
+    """As arguments of `initialize`. Under a lower bound, weights start at the same share of it."""
+    lower = isinstance(bound, int | float) and bound < _RADIUS
+    radius = _FIRST_RADIUS * bound / _RADIUS if lower else _FIRST_RADIUS
+    return {"radius": radius, "head_radius": _FIRST_HEAD_SHARE * radius}
 
 
 def rise_and_fall(steps: int, peak: Any, cooldown: Any = None) -> optax.Schedule:
@@ -144,10 +154,10 @@ def recipe(
     """The best bounded optimizer that we know, with its schedule. It needs no tuning to start.
 
     Hidden matrices take `scale_by_whitened_msign` and weight decay, the other roles take muP Adam,
-    and everything is kept within its bound. Start from `mup.initialize(..., radius=1.0)`. After
-    `steps` updates the params are the ones to keep. If more follow, the rate climbs back to a tenth
-    of its peak and stays there. To extend a run properly, build the recipe again with more `steps`,
-    and go on with the same state.
+    and everything is kept within its bound. Start from
+    `mup.initialize(..., radius=1.0, head_radius=0.1)`. After `steps` updates the params are the
+    ones to keep. If more follow, the rate climbs back to a tenth of its peak and stays there. To
+    extend a run properly, build the recipe again with more `steps`, and go on with the same state.
 
     A gradient whose global norm is not finite in float32 is skipped: the update is zero, and the
     state and the schedule stay as they were. `scalar_diagnostics` counts those as `skipped_steps`.

@@ -66,7 +66,7 @@ def one_call(task: Task, key: Any, params: Any, batch: Any) -> tuple[Any, mup.La
 
 def three_calls(task: Task, key: Any, params: Any, batch: Any) -> tuple[Any, mup.Layout]:
     layout = mup.infer_layout(task.loss, params, *batch)
-    return mup.initialize(key, params, radius=1.0, layout=layout), layout
+    return mup.initialize(key, params, radius=1.0, head_radius=0.1, layout=layout), layout
 
 
 def ours(task: Task, seeds: range) -> list[list[float]]:

@@ -37,14 +37,17 @@ def optax_adamw(steps: int, _: Any, *, rate: float, decay: float) -> Setup:
     return Setup(optax.chain(optax.clip_by_global_norm(1.0), adamw))
 
 
-_ADAMS = ("wte", "wpe", "head", "Dense")
+_ADAMS = ("wte", "wpe", "head", "Dense", "bias")
 
 
 def _hidden_axes(path: Any, x: Any) -> optax.contrib.MuonDimensionNumbers | None:
     """Tables, heads and vectors go to Adam, as Muon's authors advise."""
-    if x.ndim < 2 or any(name in jax.tree_util.keystr(path) for name in _ADAMS):
+    where, axes = jax.tree_util.keystr(path), tuple(range(x.ndim))
+    if x.ndim < 2 or any(name in where for name in _ADAMS):
         return None
-    return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+    # In Flax's attention, these three have an output axis for the heads too.
+    inputs = 1 if any(name in where for name in ("query", "key", "value")) else x.ndim - 1
+    return optax.contrib.MuonDimensionNumbers(axes[:inputs], axes[inputs:])
 
 
 def optax_muon(

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.steps import search
 from benchmarks.steps.baselines import nanogpt_adamw, optax_muon
-from benchmarks.steps.runs import RESULTS, Setup, final_loss, recipe
+from benchmarks.steps.runs import RESULTS, final_loss, recipe
 from benchmarks.steps.tasks import Task
 
 SEEDS = (0, 1, 2)
@@ -38,19 +38,16 @@ RACES = {
         0.85,
     ),
     "fashion": Race(Task("fashion", 32, 2, 96, 400), START | {"rate": 0.02}, AGAIN, 0.85),
-    # It was added once the recipe's defaults were fixed.
     "llama": Race(
-        Task("words", 64, 2, 32, 400), START | {"rate": 0.02, "adam_rate": 0.02}, AGAIN, 0.85
+        Task("words", 64, 2, 32, 400), START | {"rate": 0.02, "adam_rate": 0.02}, AGAIN, 1.0
     ),
+    # It was added once the recipe's defaults were fixed.
+    "flax": Race(Task("headers", 96, 3, 16, 600), START | {"rate": 0.02}, AGAIN, 0.85),
 }
 
 
 def tuned(race: Race) -> tuple[dict[str, float], int]:
     return search.tune(functools.partial(final_loss, race.task, optax_muon), race.start, race.order)
-
-
-def faster_head(steps: int, layout_with: Any) -> Setup:
-    return recipe(steps, functools.partial(layout_with, {"role:head": {"lr_multiplier": 4}}))
 
 
 def _by_seed(task: Task, method: Any, **settings: float) -> np.ndarray:
@@ -108,8 +105,6 @@ def main(names: list[str]) -> None:
         axes.set(title=name, xlabel="steps of the whole run")
         print("The recipe, untuned:")
         _report(race, theirs, _bracket(race, theirs.mean()), axes)
-        if name == "llama":
-            print(f"With 4 times the head's rate: {_shown(_by_seed(task, faster_head))}")
     figure.axes[0].set_ylabel("held-out loss")
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     named = [line for label, line in lines.items() if not str(label).startswith("_")]

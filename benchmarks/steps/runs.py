@@ -12,6 +12,7 @@ import optax
 
 import optax_mup as mup
 from benchmarks.steps.tasks import Batch, Problem, Task, problem
+from optax_mup._recipe import first_radii
 
 RESULTS = Path("runs/steps.jsonl")
 
@@ -33,7 +34,7 @@ def recipe(steps: int, layout_with: Callable[..., mup.Layout], **settings: Any) 
     layout = layout_with()
     return Setup(
         mup.recipe(steps, layout=layout, **settings),
-        lambda key, params: mup.initialize(key, params, radius=1.0, layout=layout),
+        lambda key, params: mup.initialize(key, params, **first_radii(), layout=layout),
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from benchmarks.steps import convnet, gpt, llama
+from benchmarks.steps import convnet, decoder, gpt, llama
 from optax_mup._lab.data import text
 from optax_mup._lab.data.corpus import Corpus
 
@@ -25,7 +25,7 @@ Batch = tuple[np.ndarray, np.ndarray]
 
 
 class Task(NamedTuple):
-    data: Literal["shakespeare", "python", "library", "words", "copy", "fashion"]
+    data: Literal["shakespeare", "python", "library", "words", "headers", "copy", "fashion"]
     width: int
     layers: int
     batch: int
@@ -54,9 +54,11 @@ def shakespeare() -> str:
     return str(data_path("SHAKESPEARE", "tinyshakespeare/input.txt, from karpathy/char-rnn"))
 
 
-def _library() -> np.ndarray:
-    """The ASCII of the whole standard library, shuffled in blocks so that any tenth is typical."""
-    files = sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
+def _library(folder: str = "stdlib", pattern: str = "*.py") -> np.ndarray:
+    """The ASCII of Python's own files, shuffled in blocks so that any tenth is typical."""
+    files = sorted(Path(sysconfig.get_path(folder)).rglob(pattern))
+    if not files:
+        sys.exit(f"This Python has no {pattern} files. Install its development package.")
     source = b"".join(file.read_bytes() for file in files if "site-packages" not in file.parts)
     tokens = np.frombuffer(source.decode("ascii", "ignore").encode(), np.uint8)
     blocks = tokens[: len(tokens) - len(tokens) % 4096].reshape(-1, 4096)
@@ -73,7 +75,8 @@ def _words() -> np.ndarray:
 
 def _language(task: Task) -> Problem:
     # On these data no sequence comes twice until all have come.
-    epochs = {"library": _library, "words": _words}.get(task.data)
+    headers = functools.partial(_library, "include", "*.h")
+    epochs = {"library": _library, "words": _words, "headers": headers}.get(task.data)
     path = shakespeare() if task.data == "shakespeare" else None
     found = epochs() if epochs else text.load(path, CONTEXT).tokens[:]
     alphabet, tokens = np.unique(found, return_inverse=True)
@@ -93,6 +96,9 @@ def _language(task: Task) -> Problem:
     held_out, sizes = [shifted(part) for part in np.split(windows, 144)], (task.width, task.layers)
     if task.data == "words":
         return Problem(lambda key: llama.init(key, _WORDS, *sizes), llama.forward, batch, held_out)
+    if task.data == "headers":
+        model: Any = decoder.Decoder(len(alphabet), *sizes)
+        return Problem(lambda key: model.init(key, held_out[0][0]), model.apply, batch, held_out)
     return Problem(
         lambda key: gpt.init(key, len(alphabet), CONTEXT, *sizes), gpt.forward, batch, held_out
     )

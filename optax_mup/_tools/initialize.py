@@ -46,14 +46,19 @@ def _placement(x: Any) -> Any:
 
 
 def initialize(
-    key: Array, params: Params, *, radius: ArrayLike = DEFAULT_RADIUS, layout: LayoutLike = None
+    key: Array,
+    params: Params,
+    *,
+    radius: ArrayLike = DEFAULT_RADIUS,
+    head_radius: ArrayLike = 1.0,
+    layout: LayoutLike = None,
 ) -> Params:
     """New parameters at muP size, with the same tree, dtypes and shardings.
 
     Hidden matrices are Gaussian, scaled to `radius` units. Each head column is a random direction
-    of one unit, and each embedding row of a quarter, or of `radius` if that is less. Gains, biases,
-    frozen leaves and those with `Rule(radius="initial")` keep their values. An NNX module gives a
-    new module.
+    of `head_radius` units, and each embedding row of a quarter, or of `radius` if that is less.
+    Gains, biases, frozen leaves and those with `Rule(radius="initial")` keep their values. An NNX
+    module gives a new module.
 
     Matrices of zeros and sine tables are kept, unless every matrix is constant. With a layout from
     `infer_layout`, a gain that holds a muP factor starts at that factor, and other values that the
@@ -66,6 +71,7 @@ def initialize(
       6.000
     """
     check_radius("initialize", radius)
+    _checks.positive("head_radius", head_radius)
     flat = flatten(params)
     every = specs_at_init(flat, as_layout(layout))
     specs = list(filter(_is_drawn, every))
@@ -85,12 +91,12 @@ def initialize(
         # Inside a user's `jit`, this is what gives the noise the parameter's sharding.
         return noise + jnp.where(False, x, 0) if _checks.is_traced(x) else noise
 
-    def resize(noise: dict[str, Array], radius: Array) -> dict[str, Array]:
+    def resize(noise: dict[str, Array], radius: Array, head: Array) -> dict[str, Array]:
         jobs = []
         for spec in specs:
             size: Any = radius if spec.radius is None else spec.radius
             if not spec.hidden:
-                size = jnp.minimum(size, _EMBEDDING_START if spec.role == "embedding" else 1)
+                size = jnp.minimum(size, _EMBEDDING_START if spec.role == "embedding" else head)
                 size *= min(spec.reading.factor("targets"), 1.0)
             fields = {"weight": noise[spec.path], "bound": size * norms.unit(spec, rms=False)}
             rule = TO_SPECTRAL_NORM if spec.hidden else MatrixRule(_blocks_to)
@@ -100,7 +106,7 @@ def initialize(
     # In two programs, so that `resize` finds the noise on the mesh, and no device holds all of it.
     placed = {path: _placement(x) for path, x in old.items()}
     noise = jax.jit(lambda key: {p: draw(key, p) for p in old}, out_shardings=placed)(key)
-    new = jax.jit(resize, out_shardings=placed)(noise, radius)
+    new = jax.jit(resize, out_shardings=placed)(noise, radius, head_radius)
     scaled = [spec for spec in every if spec.path not in old and presets.is_scaled(spec)]
     given = {spec.path: flat.arrays[spec.path] for spec in specs + scaled}
     placed = {path: _placement(x) for path, x in given.items()}

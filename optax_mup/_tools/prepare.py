@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from optax_mup import _checks
-from optax_mup._recipe import recipe
+from optax_mup._recipe import first_radii, recipe
 from optax_mup._rules.flat import Transformation
 from optax_mup._spec import Layout
 from optax_mup._spec.trace.forward import Forward, has_value, is_array, value_of
@@ -21,9 +21,6 @@ from optax_mup._tools.pretrained import fine_tuning
 from optax_mup._trees import flatten, is_function, nnx_of, path_of
 
 _ORDER = "The order is `prepare(key, loss, params, *batch, steps=...)`."
-# The recipe's bound is 4 units, so this leaves the weights room to grow. Under a lower bound, they
-# start at the same share of it.
-_FIRST_RADIUS, _FIRST_SHARE = 1.0, 0.25
 
 
 def _require_key(key: Any) -> None:
@@ -140,12 +137,6 @@ def prepare(
     if pretrained:
         check_layout(forward, forward.weights, layout, scales=False)
         return params, *fine_tuning(steps, params, layout, forward, **options)
-    bound = options.get("radius")
-    radius = (
-        min(_FIRST_RADIUS, bound * _FIRST_SHARE)
-        if isinstance(bound, int | float)
-        else _FIRST_RADIUS
-    )
-    params = initialize(key, params, radius=radius, layout=layout)
+    params = initialize(key, params, **first_radii(options.get("radius")), layout=layout)
     check_layout(forward, flatten(params).arrays, layout, scales=True)
     return params, recipe(steps, layout=layout, **options), layout

@@ -28,7 +28,8 @@ def prepare(*given, **options):
 def test_it_gives_what_the_three_calls_do():
     params, tx, layout = prepare(loss, PARAMS, X, Y, weight_decay=0.5)
     assert layout == mup.infer_layout(loss, PARAMS, X, Y) == mup.Layout.from_json(layout.to_json())
-    chex.assert_trees_all_equal(params, mup.initialize(KEY, PARAMS, radius=1.0, layout=layout))
+    drawn = mup.initialize(KEY, PARAMS, radius=1.0, head_radius=0.1, layout=layout)
+    chex.assert_trees_all_equal(params, drawn)
     own = mup.recipe(100, weight_decay=0.5, layout=layout)
     chex.assert_trees_all_equal(*(x.update(params, x.init(params), params) for x in (tx, own)))
 

@@ -57,8 +57,8 @@ def _draw_as_flax(config: Config, vocabulary: int, seed: int) -> Any:
     return nnx.state(Transformer(config, vocabulary, nnx.Rngs(jax.random.key(seed))))
 
 
-def _draw(layout: mup.Layout, blank: Any, seed: int, radius: float) -> Any:
-    return mup.initialize(jax.random.key(seed), blank, radius=radius, layout=layout)
+def _draw(layout: mup.Layout, blank: Any, seed: int, radii: dict[str, float]) -> Any:
+    return mup.initialize(jax.random.key(seed), blank, **radii, layout=layout)
 
 
 def first_params(config: Config, layout: mup.Layout, blank: Any, mesh: Mesh | None = None) -> Any:
@@ -69,7 +69,7 @@ def first_params(config: Config, layout: mup.Layout, blank: Any, mesh: Mesh | No
         return draw(_static(config), blank["head"]["kernel"].shape[-1], config.seed)
     blank = placement.put_params(blank, mesh) if mesh else jax.device_put(blank)
     draw = jax.jit(_draw, static_argnums=0, out_shardings=placed)
-    return draw(layout, blank, config.seed, optimizer.first_radius(config))
+    return draw(layout, blank, config.seed, optimizer.starting_radii(config))
 
 
 def loss_and_signals(

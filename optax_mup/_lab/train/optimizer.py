@@ -14,7 +14,7 @@ import optax_mup as mup
 from optax_mup._lab.config import ROLES, Config
 from optax_mup._lab.train.model import Transformer
 from optax_mup._lab.train.paths import from_paths
-from optax_mup._recipe import defaults
+from optax_mup._recipe import defaults, first_radii
 
 # The same as the library's Adam, so that the baselines average over as many steps as it does.
 _ADAM_B2 = 0.95
@@ -60,9 +60,11 @@ def _axes_of_one_scanned_block(config: Config) -> dict[str, mup.Rule]:
     }
 
 
-def first_radius(config: Config) -> float:
-    """The first weights' norm. The recipe starts well inside its bound, and the rest on theirs."""
-    return config.radius / 4 if config.rule == "recipe" else config.radius
+def starting_radii(config: Config) -> dict[str, float]:
+    """The recipe starts well inside its bound, and the other optimizers on theirs."""
+    if config.rule == "recipe":
+        return first_radii(config.radius) | {"radius": config.radius / 4}
+    return {"radius": config.radius}
 
 
 def _planned(config: Config, count: Any, each: Sequence[float]) -> Any:
