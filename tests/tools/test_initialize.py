@@ -27,6 +27,18 @@ def test_initialize_draws_matrices_at_mup_size_and_keeps_the_rest():
         np.testing.assert_array_equal(new[path], params[path])
 
 
+@pytest.mark.parametrize(("radius", "units"), [(1.0, 0.1), (0.05, 0.05)])
+def test_head_radius_sizes_the_head_alone(radius, units):
+    params = {name: ref.gaussian(24, 96) for name in ("w", "embedding", "head")}
+    usual = mup.initialize(KEY, params, radius=radius)
+    new = mup.initialize(KEY, params, radius=radius, head_radius=0.1)
+    np.testing.assert_allclose(ref.rms(new["head"], axis=0), units * 8 / 24, rtol=1e-5)
+    for path in ("w", "embedding"):
+        np.testing.assert_array_equal(new[path], usual[path])
+    with pytest.raises(ValueError, match="`head_radius` must be positive"):
+        mup.initialize(KEY, params, head_radius=0)
+
+
 def test_a_rules_radius_replaces_that_of_initialize_and_reparametrize():
     params = {path: ref.gaussian(8, 8) for path in ("w", "own", "kept")}
     layout = {"own": {"radius": 5}, "kept": {"radius": "initial"}}

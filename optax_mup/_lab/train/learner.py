@@ -69,7 +69,7 @@ def first_params(config: Config, layout: mup.Layout, blank: Any, mesh: Mesh | No
         return draw(_static(config), blank["head"]["kernel"].shape[-1], config.seed)
     blank = placement.put_params(blank, mesh) if mesh else jax.device_put(blank)
     draw = jax.jit(_draw, static_argnums=0, out_shardings=placed)
-    return draw(layout, blank, config.seed, optimizer.starting_radii(config))
+    return draw(layout, blank, config.seed, optimizer.first_radii(config))
 
 
 def loss_and_signals(

@@ -14,7 +14,7 @@ import optax_mup as mup
 from optax_mup._lab.config import ROLES, Config
 from optax_mup._lab.train.model import Transformer
 from optax_mup._lab.train.paths import from_paths
-from optax_mup._recipe import defaults, first_radii
+from optax_mup._recipe import defaults
 
 # The same as the library's Adam, so that the baselines average over as many steps as it does.
 _ADAM_B2 = 0.95
@@ -60,10 +60,10 @@ def _axes_of_one_scanned_block(config: Config) -> dict[str, mup.Rule]:
     }
 
 
-def starting_radii(config: Config) -> dict[str, float]:
+def first_radii(config: Config) -> dict[str, float]:
     """The recipe starts well inside its bound, and the other optimizers on theirs."""
     if config.rule == "recipe":
-        return first_radii(config.radius) | {"radius": config.radius / 4}
+        return {"radius": config.radius / 4, "head_radius": config.radius / 40}
     return {"radius": config.radius}
 
 
