@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -82,6 +82,13 @@ def _factors(heads: Heads, able: Sequence[bool], share: Array) -> tuple[Array, A
     return _per_head(query, rest, jnp.min, 1), for_key
 
 
+def _to_shrink(heads: Heads, share: Array, places: _Places) -> Iterator[tuple[Window, Array]]:
+    able = [_can_shrink(side, places) for side in heads.sides]
+    for side, can, factor in zip(heads.sides, able, _factors(heads, able, share), strict=True):
+        if can:
+            yield from ((window, factor) for window in side.outer)
+
+
 def _spread(window: Window, shape: tuple[int, ...], cut: Array) -> Array:
     """From a number for each layer and head to an array that broadcasts to the parameter."""
     layers, heads, inputs, features = window.dims
@@ -146,15 +153,11 @@ def under_ceiling(max_logit: MaxLogit, layout: Layout) -> FlatTransformation:
             shares = jnp.where(found > limit, limit / found, 1)
             seed += lax.bitcast_convert_type(jnp.sum(found).astype(jnp.float32), jnp.uint32)
             for heads, share in zip(group, shares, strict=True):
-                able = [_can_shrink(side, places) for side in heads.sides]
-                for side, can, factor in zip(
-                    heads.sides, able, _factors(heads, able, share), strict=True
-                ):
-                    for window in side.outer if can else ():
-                        cut = _spread(window, after[window.path].shape, 1 - factor)
-                        cut = sharding.pin(cut, mesh) if mesh.auto_axes else cut
-                        cuts[window.path] = jnp.maximum(cuts.get(window.path, 0), cut)
-                        zeros[places[window.path][0].path] = -window.offset
+                for window, factor in _to_shrink(heads, share, places):
+                    cut = _spread(window, after[window.path].shape, 1 - factor)
+                    cut = sharding.pin(cut, mesh) if mesh.auto_axes else cut
+                    cuts[window.path] = jnp.maximum(cuts.get(window.path, 0), cut)
+                    zeros[places[window.path][0].path] = -window.offset
         return updates | _shrunk(updates, cuts, zeros, seed, model), state
 
     return FlatTransformation(init, update)
