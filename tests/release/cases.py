@@ -60,7 +60,8 @@ OPTIMIZERS = {
 }
 BEF351C = Path(__file__).with_name("bef351c")
 ADDED = {
-    "recipe": lambda: mup.recipe(10, layout=LAYOUT),
+    # With that commit's default decay.
+    "recipe": lambda: mup.recipe(10, weight_decay=0.05, layout=LAYOUT),
     "fine_tune": _ready(mup.fine_tune),
     "hyperball-published": _ready(mup.hyperball, variant="published"),
     "whitened": lambda: optax.chain(mup.scale_by_whitened_msign(layout=LAYOUT), optax.scale(-RATE)),

@@ -76,7 +76,9 @@ def test_pretrained_weights_stay_at_a_small_rate(name, dtype):
 @pytest.mark.parametrize("name", ["sso", "clip", "decay", "recipe"])
 def test_each_slice_is_bounded_by_its_first_norm_or_the_default(name):
     grads = {"layers": {"w": -PARAMS["layers"]["w"] - np.eye(16, dtype="f")}}
-    tx, start = MAKERS[name](0.1), {"layers": PARAMS["layers"]}
+    # The default decay of so short a run would keep the weights from reaching their bounds.
+    given = {"weight_decay": 0.05} if name == "recipe" else {}
+    tx, start = MAKERS[name](0.1, **given), {"layers": PARAMS["layers"]}
     bounds = np.array([10, 10, *[4 if name == "recipe" else 2] * 2])
     ratios = ref.norm(history(tx, start, lambda _: grads, 150)["layers"]["w"]) / bounds
     assert ratios.max() <= (1.02 if name == "decay" else 1.005)
