@@ -102,8 +102,8 @@ def defaults(steps: int, batch_tokens: int | None = None, cooldown: Any = None) 
 
 def first_radii(bound: Any = None) -> dict[str, Any]:
     """As arguments of `initialize`. Under a lower bound, weights start at the same share of it."""
-    lower = isinstance(bound, int | float) and bound < _RADIUS
-    radius = _FIRST_RADIUS * bound / _RADIUS if lower else _FIRST_RADIUS
+    share = min(bound / _RADIUS, 1) if isinstance(bound, int | float) else 1
+    radius = _FIRST_RADIUS * share
     return {"radius": radius, "head_radius": _FIRST_HEAD_SHARE * radius}
 
 

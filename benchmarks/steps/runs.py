@@ -25,7 +25,7 @@ class Setup(NamedTuple):
     extra: Callable[[Any, Any], dict[str, Any]] = lambda params, batch: {}
 
 
-# From the steps, a function from rules to the model's traced layout, and any settings.
+# From the steps, a function that traces the model's layout, and any settings.
 Method = Callable[..., Setup]
 
 
@@ -38,9 +38,9 @@ def recipe(steps: int, layout_with: Callable[..., mup.Layout], **settings: Any) 
     )
 
 
-def layout_of(made: Problem, rules: Any = None) -> mup.Layout:
+def layout_of(made: Problem) -> mup.Layout:
     shapes = jax.eval_shape(made.init, jax.random.key(0))
-    return mup.infer_layout(made.forward, shapes, made.batch(0, 0)[0], rules=rules)
+    return mup.infer_layout(made.forward, shapes, made.batch(0, 0)[0])
 
 
 @functools.lru_cache(maxsize=16)
